@@ -1,0 +1,2 @@
+hidden: [32, 32]
+dropout: 0.2

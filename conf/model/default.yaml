@@ -1,0 +1,2 @@
+hidden: [16, 16, 16]
+dropout: 0.2

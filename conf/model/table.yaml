@@ -1,0 +1,2 @@
+hidden: [64, 64]
+dropout: 0.1

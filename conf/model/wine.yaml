@@ -1,0 +1,2 @@
+defaults:
+  - poster_two

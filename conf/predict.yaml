@@ -1,0 +1,28 @@
+defaults:
+  - base/command
+  - override hydra/job_logging: none
+  - _self_
+
+run: ???
+input: ???
+output: ???
+separator: null
+encoding: null
+sheet: null
+decimal: null
+day_first: null
+
+hydra:
+  job:
+    name: predict
+  run:
+    dir: .
+  help:
+    header: |
+      Score a table with a finished run, and report on its fairness if it has the target and the
+      protected columns. For example:
+        run=DIR input=new.csv output=scored.csv
+    template: |
+      ${hydra.help.header}
+      $CONFIG
+      ${hydra.help.footer}

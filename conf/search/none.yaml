@@ -1,0 +1,5 @@
+defaults:
+  - /base/search@_here_
+  - _self_
+
+name: none

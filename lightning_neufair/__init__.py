@@ -1,0 +1,55 @@
+"""Make a trained PyTorch classifier fairer in seconds, without retraining."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_neufair.callback import NeuFairRepair as NeuFairRepair
+    from lightning_neufair.checkpoint import load_result as load_result
+    from lightning_neufair.masking.mask import NeuronMask as NeuronMask
+    from lightning_neufair.metrics.fairness_gap import FairnessGap as FairnessGap
+    from lightning_neufair.repair import repair_model as repair_model
+    from lightning_neufair.result import RepairResult as RepairResult
+    from lightning_neufair.search.annealing import RandomWalk as RandomWalk
+    from lightning_neufair.search.annealing import SimulatedAnnealing as SimulatedAnnealing
+    from lightning_neufair.search.exhaustive import Exhaustive as Exhaustive
+    from lightning_neufair.search.exhaustive import SingleNeuron as SingleNeuron
+    from lightning_neufair.search.guided import GuidedAnnealing as GuidedAnnealing
+    from lightning_neufair.search.rescaling import Rescaling as Rescaling
+    from lightning_neufair.tabular import TableModel as TableModel
+    from lightning_neufair.tradeoff import Frontier as Frontier
+    from lightning_neufair.tradeoff import frontier as frontier
+    from lightning_neufair.training.regularizer import MomentRegularizer as MomentRegularizer
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `--help` imports no torch and `repair_model` no Lightning.
+_HOMES = {
+    "Exhaustive": "search.exhaustive",
+    "FairnessGap": "metrics.fairness_gap",
+    "Frontier": "tradeoff",
+    "GuidedAnnealing": "search.guided",
+    "MomentRegularizer": "training.regularizer",
+    "NeuFairRepair": "callback",
+    "NeuronMask": "masking.mask",
+    "RandomWalk": "search.annealing",
+    "RepairResult": "result",
+    "Rescaling": "search.rescaling",
+    "SimulatedAnnealing": "search.annealing",
+    "SingleNeuron": "search.exhaustive",
+    "TableModel": "tabular",
+    "frontier": "tradeoff",
+    "load_result": "checkpoint",
+    "repair_model": "repair",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

@@ -1,0 +1,50 @@
+"""Measuring a model with and without its mask, by plain forward passes."""
+
+from dataclasses import replace
+
+from lightning_neufair.metrics.counts import tabulate
+from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.metrics.figures import Comparison
+from lightning_neufair.metrics.scores import score_quality
+from lightning_neufair.result import RepairResult
+from lightning_neufair.rows.batches import Batches
+from lightning_neufair.rows.scored import ScoredRows
+from lightning_neufair.rows.scorer import Scorer, evaluating
+from lightning_neufair.settings import Settings
+from lightning_neufair.team import Team
+
+
+def compare(
+    before: ScoredRows, after: ScoredRows, criteria: Criteria, cut: float, baseline_cut: float, held_out: bool
+) -> Comparison:
+    """Compare two scorings of the same rows. They are one object where the model was left alone."""
+    (old, cells), (new, _) = before.gathered(), after.gathered()
+    groups, labels = before.groups, cells % 2
+    return Comparison(
+        joint=tabulate(cells, len(groups), old > 0, new > 0),
+        groups=groups,
+        criteria=criteria,
+        quality=(score_quality(old + cut, labels), score_quality(new + cut, labels)),
+        threshold_counts=tabulate(cells, len(groups), old > baseline_cut),
+        held_out=held_out,
+        repaired=after is not before,
+    )
+
+
+def with_holdout(
+    result: RepairResult, scorer: Scorer, batches: Batches, settings: Settings, team: Team
+) -> RepairResult:
+    """Return `result` with its held-out figures taken on `batches`. The model ends as it began."""
+    model, mask = scorer.model, result.mask
+    was_applied = mask.is_applied(model)
+    with evaluating(model):
+        try:
+            mask.undo(model)
+            before = after = ScoredRows.score(scorer, batches, settings.groups, team)
+            if result.repaired:
+                mask.apply(model)
+                after = before.rescored(scorer)
+        finally:
+            (mask.apply if was_applied else mask.undo)(model)
+    holdout = compare(before, after, settings.criteria, scorer.reader.cut, result.baseline_cut, held_out=True)
+    return replace(result, holdout=holdout)

@@ -1,0 +1,46 @@
+"""The repair's record in a checkpoint.
+
+The repaired weights are the checkpoint's ordinary `state_dict`, so every way of loading gives the repaired
+model. The record, under a key of its own, holds the figures and what it takes to undo the repair.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_neufair.files import PathLike, load_tensors, save_tensors
+from lightning_neufair.masking.sites import plain_name
+from lightning_neufair.result import RepairResult
+
+KEY = "neufair"
+
+
+def read_checkpoint(path: PathLike) -> dict[str, Any]:
+    checkpoint = load_tensors(path)
+    if not isinstance(checkpoint.get("state_dict"), Mapping):
+        raise ValueError(f"{path} is not a Lightning checkpoint: it has no state_dict. Check the path.")
+    return checkpoint
+
+
+def result_in(checkpoint: Mapping[str, Any], source: object) -> RepairResult | None:
+    return RepairResult.from_record(checkpoint[KEY], source) if KEY in checkpoint else None
+
+
+def load_result(path: PathLike) -> RepairResult:
+    """Read the result that a repaired checkpoint records. `result.mask.undo(model)` restores the original."""
+    result = result_in(read_checkpoint(path), path)
+    if result is None:
+        raise ValueError(f"{path} has no record of a repair. Check that it is the checkpoint that was repaired.")
+    return result
+
+
+def write_checkpoint(checkpoint: Mapping[str, Any], model: nn.Module, result: RepairResult, path: PathLike) -> None:
+    """Write `checkpoint` with the model's weights and the result's record. A failure leaves `path` as it was."""
+    state = checkpoint["state_dict"].copy()
+    for key, value in model.state_dict().items():
+        # A checkpoint may leave frozen weights out, but never the repaired ones.
+        if isinstance(value, Tensor) and (key in state or plain_name(key).rpartition(".")[0] in result.mask.layers):
+            state[key] = value.cpu()
+    contents = {key: value for key, value in checkpoint.items() if key != KEY} | {"state_dict": state}
+    save_tensors(contents | {KEY: result.to_record()} if result.repaired else contents, path)

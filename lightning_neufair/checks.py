@@ -1,0 +1,33 @@
+"""Argument checks whose errors name the cause and the remedy."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+
+
+def listing(values: Iterable[object], most: int = 12) -> str:
+    shown = [repr(value) for value in values]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
+
+
+def suggest(wanted: object, known: Collection[object]) -> str:
+    """Return a sentence with the near matches of `wanted`, or else with what there is."""
+    by_text = {str(value).casefold(): value for value in known}
+    if near := difflib.get_close_matches(str(wanted).casefold(), by_text):
+        return f"Did you mean {' or '.join(repr(by_text[text]) for text in near)}?"
+    return f"Choose from {listing(known)}."
+
+
+def check_choice(name: str, value: object, allowed: Collection[object]) -> None:
+    if value not in list(allowed):
+        raise ValueError(f"{name}={value!r} is not allowed. Choose from {listing(allowed)}.")
+
+
+def check_number(name: str, value: object, low: float, high: float = math.inf, *, whole: bool = False) -> None:
+    kind = "a whole number" if whole else "a number"
+    wanted = f"{kind} of at least {low}" if high == math.inf else f"{kind} from {low} to {high}"
+    if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
+        raise TypeError(f"{name} must be {wanted}, not {value!r}.")
+    if not (low <= float(value) <= high and math.isfinite(value)):  # type: ignore[arg-type]
+        raise ValueError(f"{name} must be {wanted}, not {value!r}.")

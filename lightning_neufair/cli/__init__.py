@@ -1,0 +1,1 @@
+"""The commands. No other package imports Hydra."""

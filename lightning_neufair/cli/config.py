@@ -1,0 +1,101 @@
+"""The commands' options, with their types. A mistyped key or value is an error before any work starts."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
+
+from lightning_neufair.checks import check_number, suggest
+from lightning_neufair.data.recipe import FileFormat, Recipe
+from lightning_neufair.training.options import Architecture, Optimization
+
+T = TypeVar("T")
+
+
+@dataclass
+class SearchConfig:
+    """The settings of all searches. None leaves a search its own default."""
+
+    name: str
+    p: float | None = None
+    t: float | None = None
+    min_dropped: int | None = None
+    max_dropped: int | None = None
+    steps: int | None = None
+    time_limit: float | None = None
+    guard: bool | None = None
+    acceptance: float | None = None
+
+
+@dataclass
+class RegularizerConfig:
+    enabled: bool
+    orders: list[int] | None = None
+    tolerance: float | None = None
+    stiffness: float | None = None
+    dual_rate: float | None = None
+    weights: list[float] | None = None
+
+
+@dataclass
+class TrainConfig:
+    dataset: Recipe
+    model: Architecture
+    optimizer: Optimization
+    regularizer: RegularizerConfig
+    search: SearchConfig
+    trainer: dict[str, Any]
+    metric: str
+    hold: str
+    layers: Any
+    frontier: list[float] | None
+    seed: int
+    recipes: dict[str, Any] = field(default_factory=dict)  # Values that `optimizer` refers to.
+
+    def check(self, is_sweep: bool) -> None:
+        check_number("seed", self.seed, 0, 2**32 - 1, whole=True)
+        wanted = {"path": "the file", "target": "the column to predict", "protected": "the column with the groups"}
+        for key, meaning in wanted.items():
+            if getattr(self.dataset, key) in (None, []) and (key != "path" or not self.dataset.sources):
+                raise ValueError(f"Name {meaning} with dataset.{key}=.")
+        if self.dataset.path is not None:
+            self.dataset.path = str(Path(self.dataset.path).expanduser().absolute())
+        if is_sweep and self.trainer.get("devices") != 1:
+            raise ValueError(
+                "Each process of a multi-device run would start the whole sweep again. Use trainer.devices=1 with -m."
+            )
+
+
+@dataclass
+class RepairConfig:
+    run: str | None
+    runs: str
+    data: str | None
+    search: SearchConfig
+    metric: str | None
+    hold: str | None
+    layers: Any
+    frontier: list[float] | None
+    seed: int | None
+
+
+@dataclass
+class PredictConfig(FileFormat):
+    run: str = "???"
+    input: str = "???"
+    output: str = "???"
+
+
+def checked(schema: type[T], composed: DictConfig) -> T:
+    try:
+        typed = OmegaConf.merge(OmegaConf.structured(schema), composed)
+        return OmegaConf.to_object(typed)  # type: ignore[return-value]
+    except MissingMandatoryValue as error:
+        raise ValueError(f"{error.full_key} is required. Add {error.full_key}=... to the command.") from error
+    except ConfigKeyError as error:
+        known = list(getattr(error.object_type, "__dataclass_fields__", ()))
+        raise ValueError(f"There is no option {error.full_key}. {suggest(error.key, known)}") from error
+    except OmegaConfBaseException as error:
+        raise ValueError(f"{error.full_key}: {str(error).splitlines()[0]}.") from error

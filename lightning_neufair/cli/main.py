@@ -1,0 +1,81 @@
+"""Entry points. Nothing slow is imported until the arguments have been checked."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from lightning_neufair.cli import config
+
+INSTALLED_CONFIGS = "pkg://lightning_neufair.conf"
+
+
+def train(configs: str = INSTALLED_CONFIGS) -> None:
+    hydra.main(configs, "train", version_base="1.3")(_train)()
+
+
+def repair(configs: str = INSTALLED_CONFIGS) -> None:
+    hydra.main(configs, "repair", version_base="1.3")(_repair)()
+
+
+def predict(configs: str = INSTALLED_CONFIGS) -> None:
+    hydra.main(configs, "predict", version_base="1.3")(_predict)()
+
+
+def _train(composed: DictConfig) -> None:
+    with _as_a_command() as folder:
+        options = config.checked(config.TrainConfig, composed)
+        options.check(is_sweep=HydraConfig.get().mode == hydra.types.RunMode.MULTIRUN)
+        from lightning_neufair.cli import commands
+
+        commands.train(options, folder)
+
+
+def _repair(composed: DictConfig) -> None:
+    with _as_a_command() as folder:
+        options = config.checked(config.RepairConfig, composed)
+        from lightning_neufair.cli import commands
+
+        commands.repair(options, folder)
+
+
+def _predict(composed: DictConfig) -> None:
+    with _as_a_command():
+        options = config.checked(config.PredictConfig, composed)
+        from lightning_neufair.cli import scoring
+
+        scoring.predict(options)
+
+
+@contextmanager
+def _as_a_command() -> Iterator[Path]:
+    """Yield the job's folder. A user's mistake ends in one message, and leaves no empty folder behind."""
+    folder = Path(HydraConfig.get().runtime.output_dir)
+    # Lightning's advice on workers, devices and loggers does not apply to these small networks.
+    warnings.filterwarnings("ignore", module=r"lightning\.")
+    logging.getLogger().setLevel(logging.WARNING)  # Hydra lets every library's INFO through.
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_important)
+    logging.getLogger("lightning.fabric.utilities.distributed").addFilter(_is_important)
+    try:
+        yield folder
+    except (ValueError, TypeError, OSError) as error:
+        if os.environ.get("HYDRA_FULL_ERROR"):
+            raise
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted: the run is not finished, and the model is not repaired.")
+    finally:
+        if folder != Path.cwd():
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _is_important(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING

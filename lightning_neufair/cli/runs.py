@@ -1,0 +1,65 @@
+"""A run's folder. report.json is written last, and marks the run as finished."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from omegaconf import OmegaConf
+
+from lightning_neufair.data.splits import PART_NAMES
+from lightning_neufair.files import replacing, write_text
+from lightning_neufair.result import RepairResult
+from lightning_neufair.tabular import MODEL_FILE, TableModel
+from lightning_neufair.tradeoff import Frontier
+
+FINISHED = "report.json"
+
+
+def latest(root: Path) -> Path:
+    finished = [marker for marker in root.glob(f"**/{FINISHED}") if marker.with_name(MODEL_FILE).is_file()]
+    if not finished:
+        raise FileNotFoundError(
+            f"There is no finished run under {root}/. Train a model first, or name one with run=DIR."
+        )
+    return max(finished, key=lambda marker: marker.stat().st_mtime_ns).parent
+
+
+def check_unused(folder: Path) -> None:
+    if (folder / MODEL_FILE).exists():
+        raise FileExistsError(
+            f"{folder} already holds a run, which this one would overwrite. Choose another hydra.run.dir."
+        )
+
+
+def write_reports(result: RepairResult, html: Path, data: Path) -> list[Path]:
+    result.save_report(html)
+    write_text(data, json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n")
+    return [html, data]
+
+
+def write_run(folder: Path, model: TableModel, options: Any, frontier: Frontier | None) -> list[Path]:
+    """Write everything, and return the paths that a user most needs."""
+    model.save(folder / MODEL_FILE)
+    write_text(folder / "config.yaml", OmegaConf.to_yaml(options))
+    write_text(folder / "split.csv", "\n".join(["split", *np.array([*PART_NAMES, "unused"])[model.task.parts], ""]))
+    written = [folder / MODEL_FILE]
+    if frontier is not None:
+        rows = frontier.rows()
+        lines = [rows[0], *(row.values() for row in rows)]
+        write_text(folder / "frontier.csv", "".join(",".join(map(str, line)) + "\n" for line in lines))
+        with replacing(folder / "frontier.png") as file:
+            frontier.plot().savefig(file, format="png", dpi=130)
+        written += [folder / "frontier.csv", folder / "frontier.png"]
+        for t, result in frontier.results.items():
+            written.append(folder / f"frontier-t{t:g}.mask")
+            result.mask.save(written[-1])
+    return written + write_reports(model.result, folder / "report.html", folder / FINISHED)
+
+
+def shown(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def list_written(paths: list[Path]) -> str:
+    return "\nWrote\n" + "\n".join(f"  {shown(path)}" for path in paths)

@@ -1,0 +1,69 @@
+"""Scoring a file with a finished run."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from lightning_neufair.checks import listing
+from lightning_neufair.cli import runs
+from lightning_neufair.cli.config import PredictConfig
+from lightning_neufair.data.dataset import checksum
+from lightning_neufair.data.encoding import Inputs
+from lightning_neufair.data.splits import TEST
+from lightning_neufair.data.tables import check_input, check_output, read_table, write_table
+from lightning_neufair.report.text import summary, wrap
+from lightning_neufair.report.words import action
+from lightning_neufair.result import RepairResult
+from lightning_neufair.tabular import PREDICTION, TableModel
+
+
+def predict(options: PredictConfig) -> None:
+    source, output = check_input(Path(options.input).expanduser()), Path(options.output).expanduser()
+    reports = output.with_suffix(".report.html"), output.with_suffix(".report.json")
+    check_output(output)
+    model = TableModel.load(Path(options.run).expanduser())
+    trained_on = [Path(path)] if (path := model.task.recipe.path) else []
+    if any(
+        each.exists() and kept.exists() and each.samefile(kept)
+        for each in (output, *reports)
+        for kept in (source, *trained_on)
+    ):
+        raise ValueError(
+            f"output={output} would overwrite the input, or the data that the run was trained on. Name another file."
+        )
+
+    table = read_table(source, options, model.task.encoding.names)
+    inputs = model.encode(table, options)
+    scored = model.with_predictions(table, inputs)
+    write_table(scored, output)
+    decided = "; ".join(f"{value} {size:,}" for value, size in scored[PREDICTION].value_counts().sort_index().items())
+    print(wrap(f"Scored {len(table):,} rows: {decided}."))
+
+    written = [output]
+    try:
+        result = _audit(model, table, inputs, options, source)
+    except ValueError as error:
+        print(wrap(f"{action(model.result)} There is no fairness report for these rows. {error}"))
+        for stale in reports:  # It would be taken for this output's.
+            stale.unlink(missing_ok=True)
+    else:
+        written += runs.write_reports(result, *reports)
+        print(f"\n{summary(result)}")
+    print(runs.list_written(written))
+
+
+def _audit(
+    model: TableModel, table: pd.DataFrame, inputs: Inputs, options: PredictConfig, source: Path
+) -> RepairResult:
+    if lacking := model.lacks_for_audit(table):
+        raise ValueError(f"That needs the columns {listing(lacking)}.")
+    digest = checksum([source])
+    same_file = digest == model.task.checksum and len(table) == len(model.task.parts)
+    result = model.audit_encoded(
+        table, inputs, options, model.task.parts == TEST if same_file else np.ones(len(table), bool)
+    )
+    notes = ["This is the file that the model was trained on, so the report covers its test rows alone."] * same_file
+    about = {"scored_data": f"{source.name} (sha256 {digest})"}
+    return replace(result, notes=[*result.notes, *notes], provenance=result.provenance | about)

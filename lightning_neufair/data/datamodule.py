@@ -1,0 +1,54 @@
+"""A dataset's loaders."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data import Dataset as TorchDataset
+from typing_extensions import override
+
+from lightning_neufair.data.dataset import BATCH_ROWS, Batch, Dataset
+from lightning_neufair.data.splits import TEST, TRAIN, VALIDATION
+
+
+class _Part(TorchDataset[Batch]):
+    """One part of the split, which a loader reads a whole batch at a time."""
+
+    def __init__(self, dataset: Dataset, part: int) -> None:
+        self.rows, self.indices = dataset.rows, np.flatnonzero(dataset.task.parts == part)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitems__(self, positions: list[int]) -> Batch:
+        return self.rows[torch.from_numpy(self.indices[positions])]
+
+
+class TableDataModule(LightningDataModule):
+    """Batches are (inputs, labels, groups). Group -1 counts toward F1 only."""
+
+    def __init__(self, dataset: Dataset, batch_size: int, even_sampling: bool = False) -> None:
+        super().__init__()
+        self.dataset, self.batch_size, self.even_sampling = dataset, batch_size, even_sampling
+
+    @override
+    def train_dataloader(self) -> DataLoader[Batch]:
+        part, sampler = _Part(self.dataset, TRAIN), None
+        if self.even_sampling:
+            labels = part.rows.labels[part.indices]
+            sampler = WeightedRandomSampler((1 / labels.bincount())[labels].tolist(), len(part))
+        return DataLoader(part, self.batch_size, shuffle=sampler is None, sampler=sampler, collate_fn=tuple)
+
+    @override
+    def val_dataloader(self) -> DataLoader[Batch]:
+        return DataLoader(_Part(self.dataset, VALIDATION), BATCH_ROWS, collate_fn=tuple)
+
+    @override
+    def test_dataloader(self) -> DataLoader[Batch]:
+        return DataLoader(_Part(self.dataset, TEST), BATCH_ROWS, collate_fn=tuple)
+
+    def training_batches(self) -> Sequence[Batch]:
+        """Each training row once, in order."""
+        return self.dataset.batches(TRAIN)

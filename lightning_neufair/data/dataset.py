@@ -1,0 +1,210 @@
+"""A recipe carried out: the table's rows, encoded, labelled, grouped and split."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lightning_neufair.checks import listing
+from lightning_neufair.data import meps, sources, splits
+from lightning_neufair.data.encoding import Encoding, Inputs
+from lightning_neufair.data.outcomes import Classes, Groups, check_options
+from lightning_neufair.data.profiling import Profile
+from lightning_neufair.data.recipe import Recipe, Source, as_list
+from lightning_neufair.data.tables import check_input, read_table
+from lightning_neufair.data.text import find_column, name_key
+from lightning_neufair.files import check_format, reporting_damage
+
+FORMAT, VERSION = "lightning_neufair table", 1
+FEWEST_ROWS = 100
+BATCH_ROWS = 4096
+
+Batch = tuple[Tensor, Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Everything about the data that a checkpoint needs in order to score new rows, or to be repaired again."""
+
+    recipe: Recipe
+    encoding: Encoding
+    classes: Classes
+    parts: np.ndarray  # Each of the table's rows' part of the split.
+    checksum: str
+    warnings: list[str]
+
+    @property
+    def sees_protected(self) -> bool:
+        return bool({*map(name_key, as_list(self.recipe.protected))} & {*map(name_key, self.encoding.names)})
+
+    def to_record(self) -> dict[str, Any]:
+        fields = asdict(self) | {"parts": torch.tensor(self.parts)}
+        return {"format": FORMAT, "version": VERSION, **fields}
+
+    @classmethod
+    def from_record(cls, record: object, source: object) -> "Task":
+        fields = check_format(record, FORMAT, VERSION, source)
+        with reporting_damage(source):
+            recipe = Recipe(**fields["recipe"] | {"sources": [Source(**each) for each in fields["recipe"]["sources"]]})
+            encoding, classes = Encoding.from_record(fields["encoding"]), Classes(**fields["classes"])
+            return cls(recipe, encoding, classes, fields["parts"].numpy(), fields["checksum"], fields["warnings"])
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Encoded rows with their labels and groups."""
+
+    inputs: Inputs
+    labels: Tensor
+    groups: Tensor
+    group_names: list[str]
+
+    def __getitem__(self, rows: Tensor) -> Batch:
+        return self.inputs[rows], self.labels[rows], self.groups[rows]
+
+    def batches(self, chosen: np.ndarray) -> Sequence[Batch]:
+        return _Batches(self, torch.from_numpy(np.flatnonzero(chosen)).split(BATCH_ROWS))
+
+
+class _Batches(Sequence[Batch]):
+    """Batches that are built when they are asked for."""
+
+    def __init__(self, rows: Rows, chunks: Sequence[Tensor]) -> None:
+        self.rows, self.chunks = rows, chunks
+
+    def __len__(self) -> int:
+        return len(self.chunks)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.rows[self.chunks[index]]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    task: Task
+    rows: Rows
+    descriptions: dict[str, str]  # How each column was read.
+    notes: list[str]
+
+    def batches(self, part: int) -> Sequence[Batch]:
+        return self.rows.batches(self.task.parts == part)
+
+    @classmethod
+    def build(cls, recipe: Recipe, seed: int) -> "Dataset":
+        """Read the table, split it, and fit the encoding on its training rows."""
+        paths = _paths(recipe)
+        table = _read(recipe, paths)
+        check_options(table, recipe)
+        classes = Classes.find(table, recipe)
+        labels, groups = classes.labels(table, recipe), Groups.read(table, recipe, all_present=True)
+        if (labelled := int((labels >= 0).sum())) < FEWEST_ROWS:
+            raise ValueError(f"The table has {labelled} rows with a target, and training needs at least {FEWEST_ROWS}.")
+        if recipe.split is None:
+            parts = splits.random_parts(labels, groups.codes, seed)
+        else:
+            parts = splits.given_parts(table[find_column(table.columns, recipe.split, "dataset.split")], labels)
+        _check_parts(parts, labels, groups, classes)
+
+        roles = _roles(table, recipe)
+        categorical = [find_column(table.columns, name, "dataset.categorical") for name in as_list(recipe.categorical)]
+        training = parts == splits.TRAIN
+        features = table.drop(columns=list(roles))
+        profile = Profile(
+            features[training], labels[training], [name for name in categorical if name not in roles], recipe
+        )
+        descriptions = {name: (roles | profile.descriptions)[name] for name in table.columns}
+        task = Task(recipe, profile.encoding, classes, parts, checksum(paths), profile.warnings)
+        return cls._encoded(task, table, labels, groups, descriptions)
+
+    @classmethod
+    def rebuild(cls, task: Task) -> "Dataset":
+        """Give an earlier run's rows again, in that run's own split."""
+        paths = _paths(task.recipe)
+        if checksum(paths) != task.checksum:
+            raise ValueError(
+                f"{', '.join(map(str, paths))} has changed since this run was trained, so its test rows could leak "
+                "into the search. Pass the original file with data=, or train again."
+            )
+        table = _read(task.recipe, paths)
+        labels, groups = task.classes.labels(table, task.recipe), Groups.read(table, task.recipe, all_present=True)
+        return cls._encoded(task, table, labels, groups, {})
+
+    @classmethod
+    def _encoded(
+        cls, task: Task, table: pd.DataFrame, labels: np.ndarray, groups: Groups, descriptions: dict[str, str]
+    ) -> "Dataset":
+        inputs, notes = task.encoding.encode(table, task.recipe)
+        rows = Rows(inputs, torch.from_numpy(labels), torch.from_numpy(groups.codes), groups.names)
+        return cls(task, rows, descriptions, [*incomplete_rows(labels, groups), *notes])
+
+
+def incomplete_rows(labels: np.ndarray, groups: Groups) -> list[str]:
+    notes = []
+    if unlabelled := int((labels < 0).sum()):
+        notes.append(f"{unlabelled:,} rows have no target, and are left out.")
+    if groups.without_group:
+        notes.append(
+            f"{groups.without_group:,} rows have no protected value. They count toward F1, and toward no group."
+        )
+    return notes
+
+
+def checksum(paths: Sequence[Path]) -> str:
+    digests = []
+    for path in paths:
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return " ".join(digests)
+
+
+def _paths(recipe: Recipe) -> list[Path]:
+    if recipe.path is not None:
+        return [check_input(Path(recipe.path))]
+    if recipe.name == "meps":
+        return [meps.locate(recipe.sources[0], recipe.accept_terms)]
+    return [sources.locate(source) for source in recipe.sources]
+
+
+def _read(recipe: Recipe, paths: list[Path]) -> pd.DataFrame:
+    wanted = [recipe.target, *as_list(recipe.protected)]
+    tables = [read_table(path, recipe, wanted, recipe.header) for path in paths]
+    if recipe.path is not None:
+        return tables[0]
+    tables = [table.assign(**source.adds) for table, source in zip(tables, recipe.sources, strict=True)]
+    return pd.concat(tables, ignore_index=True)
+
+
+def _roles(table: pd.DataFrame, recipe: Recipe) -> dict[str, str]:
+    """The columns that are not inputs, and why."""
+
+    def named(option: str) -> list[str]:
+        return [find_column(table.columns, name, f"dataset.{option}") for name in as_list(getattr(recipe, option))]
+
+    if set(named("target")) & set(named("protected")):
+        raise ValueError(f"{recipe.target!r} cannot be both the target and protected. Choose two different columns.")
+    unlisted = [] if recipe.features is None else table.columns.difference(named("features"))
+    roles = dict.fromkeys([*unlisted, *named("exclude")], "left out as asked")
+    if not recipe.use_protected:
+        # A repeated header's later columns are the same attribute again.
+        repeats = [name for name in table.columns if name.removesuffix(" (2)") in named("protected")]
+        roles |= dict.fromkeys(repeats, "protected, and hidden from the model")
+    return roles | dict.fromkeys(named("split"), "split") | dict.fromkeys(named("target"), "target")
+
+
+def _check_parts(parts: np.ndarray, labels: np.ndarray, groups: Groups, classes: Classes) -> None:
+    if len(groups.names) < 2:
+        raise ValueError(
+            f"There is only one group to compare, or none ({listing(groups.names)}). "
+            "Check dataset.protected, dataset.cuts and dataset.groups."
+        )
+    for part, name in enumerate(splits.PART_NAMES):
+        if absent := [each for label, each in enumerate(classes.names) if not (labels[parts == part] == label).any()]:
+            raise ValueError(f"There are too few rows: no {name} row has the target {absent[0]!r}. Add rows that do.")
+        if len(set(np.unique(groups.codes[parts == part])) - {-1}) < 2:
+            raise ValueError(f"There are too few rows: the {name} rows hold fewer than two groups. Add rows of each.")

@@ -1,0 +1,161 @@
+"""Turning a table's columns into the network's inputs. The encoding is plain data, and lives in the checkpoint."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lightning_neufair.checks import listing
+from lightning_neufair.data import dates
+from lightning_neufair.data.numbers import NumberReader, is_native
+from lightning_neufair.data.recipe import FileFormat
+from lightning_neufair.data.text import Categories, find_column, value_key
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A number or a date: clipped to the training rows' range, standardised, and flagged where missing."""
+
+    name: str
+    is_date: bool
+    spelling: str  # A number's unit, or a date's format.
+    low: float
+    high: float
+    mean: float
+    scale: float
+    flags_missing: bool
+
+
+@dataclass(frozen=True)
+class Category:
+    """One input for each of `keys`, where "" is a missing value. Any other value sets none of them."""
+
+    name: str
+    keys: list[str]
+    rare: list[str] = field(default_factory=list)  # Values that training saw too seldom to learn from.
+
+    def slots(self, values: Categories) -> np.ndarray:
+        places = {key: place for place, key in enumerate(self.keys)}
+        return np.array([places.get(key, -1) for key in (*values.keys, "")], dtype=np.int32)[values.codes]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Encoded rows. Categories stay as positions until a batch is asked for, which keeps large tables small."""
+
+    dense: Tensor
+    hot: Tensor  # [row, category column]: the input to set, or `width` for none.
+    width: int
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
+        dense = self.dense[rows]
+        batch = torch.nn.functional.pad(dense, (0, self.width + 1 - dense.shape[1]))
+        return batch.scatter_(1, self.hot[rows].long(), 1.0)[:, :-1].contiguous()
+
+
+def unreadable(column: pd.Series, values: np.ndarray) -> pd.Series:
+    """The cells that hold something, yet gave no value."""
+    failed = column[np.isnan(values)].dropna()
+    return failed[failed.isin([value for value in failed.unique().tolist() if value_key(value)])]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    quantities: list[Quantity]
+    categories: list[Category]
+    decimal_mark: str
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in (*self.quantities, *self.categories)]
+
+    @property
+    def width(self) -> int:
+        return self._dense_width + sum(len(category.keys) for category in self.categories)
+
+    @property
+    def _dense_width(self) -> int:
+        return sum(1 + quantity.flags_missing for quantity in self.quantities)
+
+    def encode(self, table: pd.DataFrame, form: FileFormat) -> tuple[Inputs, list[str]]:
+        """Encode every row. Also return notes on the values that training did not prepare the model for."""
+        found = {name: table[find_column(table.columns, name, "The model's input")] for name in self.names}
+        numeric = {each.name: found[each.name] for each in self.quantities if not each.is_date}
+        numbers = NumberReader(pd.DataFrame(numeric, copy=False), form.decimal, self.decimal_mark)
+        dense = np.empty((len(table), self._dense_width), dtype=np.float32)
+        hot = np.empty((len(table), len(self.categories)), dtype=np.int32)
+        notes: list[str] = []
+        position = 0
+        for quantity in self.quantities:
+            column = found[quantity.name]
+            values = (
+                _read_date(quantity, column, form)
+                if quantity.is_date
+                else numbers.read(quantity.name, quantity.spelling)
+            )
+            notes += _quantity_notes(quantity, column, values)
+            dense[:, position] = np.nan_to_num(
+                (values.clip(quantity.low, quantity.high) - quantity.mean) / quantity.scale
+            )
+            if quantity.flags_missing:
+                dense[:, position + 1] = np.isnan(values)
+            position += 1 + quantity.flags_missing
+        for index, category in enumerate(self.categories):
+            values_seen = Categories(found[category.name])
+            slots = category.slots(values_seen)
+            notes += _category_notes(category, values_seen)
+            hot[:, index] = np.where(slots < 0, self.width, position + slots)
+            position += len(category.keys)
+        return Inputs(torch.from_numpy(dense), torch.from_numpy(hot), self.width), notes
+
+    def to_record(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Encoding":
+        quantities = [Quantity(**fields) for fields in record["quantities"]]
+        return cls(quantities, [Category(**fields) for fields in record["categories"]], record["decimal_mark"])
+
+
+def _read_date(quantity: Quantity, column: pd.Series, form: FileFormat) -> np.ndarray:
+    if is_native(column):
+        return np.full(len(column), np.nan)  # Bare numbers could count days or seconds, from any year.
+    return dates.read_days(column, dates.find_spelling(column, form.day_first, quantity.spelling) or quantity.spelling)
+
+
+def _quantity_notes(quantity: Quantity, column: pd.Series, values: np.ndarray) -> list[str]:
+    kind, strays, notes = "dates" if quantity.is_date else "numbers", unreadable(column, values), []
+    examples = listing(strays.unique().tolist(), 3)
+    if len(strays) > np.isfinite(values).sum() and (len(strays.unique()) > 2 or not quantity.flags_missing):
+        raise ValueError(
+            f"Column {quantity.name!r} held {kind} in training, and here most of its values are not ({examples}). "
+            f"Write them as {'dates, like 2024-12-31' if quantity.is_date else 'plain numbers'}."
+        )
+    if len(strays):
+        notes.append(f"{quantity.name}: {len(strays):,} values are not {kind} ({examples}), and count as missing.")
+    if (empty := int(np.isnan(values).sum()) - len(strays)) and not quantity.flags_missing:
+        notes.append(f"{quantity.name}: {empty:,} missing values are replaced by the training rows' mean.")
+    if (outside := int(((values < quantity.low) | (values > quantity.high)).sum())) > 0.05 * len(values) + 2:
+        notes.append(
+            f"{quantity.name}: {outside:,} values lie outside the training rows' range, and are clipped to it."
+        )
+    return notes
+
+
+def _category_notes(category: Category, values: Categories) -> list[str]:
+    known = {*category.keys, *category.rare}
+    sizes = zip(values.keys, values.names, values.sizes(), strict=True)
+    unseen = {name: int(size) for key, name, size in sizes if key not in known}
+    if (empty := int((values.codes < 0).sum())) and "" not in known:
+        unseen["(missing)"] = empty
+    if not unseen:
+        return []
+    return [
+        f"{category.name}: {sum(unseen.values()):,} rows have a value that training did not see ({listing(unseen, 3)})."
+    ]

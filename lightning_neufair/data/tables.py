@@ -1,0 +1,184 @@
+"""Reading and writing CSV, TSV, Parquet and xlsx files."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import duckdb
+import pandas as pd
+import pyarrow.parquet
+
+from lightning_neufair.checks import suggest
+from lightning_neufair.data.recipe import FileFormat
+from lightning_neufair.data.text import name_key, tidy
+from lightning_neufair.files import replacing
+
+MAX_BYTES = 4 * 2**30
+MAX_ROWS = 10_000_000
+MAX_COLUMNS = 2_000
+HEADER_WITHIN_ROWS = 50
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+OUTPUTS = (".csv", ".tsv", ".parquet", ".xlsx")
+# A spreadsheet would run such a cell as a formula, unless it is a plain number or a lone sign.
+FORMULA, HARMLESS = r"^\s*[=+\-@]|^[\t\r]", r"\s*[+\-][\d.,\s]*([eE][+\-]?\d+)?%?\s*"
+
+
+def check_input(path: Path) -> Path:
+    if not path.is_file():
+        near = suggest(path.name, siblings) if (siblings := [each.name for each in path.parent.glob("*.*")]) else ""
+        raise FileNotFoundError(f"There is no file {path}. {near}".strip())
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GB. Use a sample of its rows.")
+    return path
+
+
+def read_table(path: Path, form: FileFormat, wanted: Sequence[Any], header: list[str] | None = None) -> pd.DataFrame:
+    """Read a table whose header holds the `wanted` names. Text stays text, and empty rows are left out."""
+    check_input(path)
+    if path.suffix.lower() in (".parquet", ".pq"):
+        table = _read_parquet(path)
+    else:
+        grids = _read_sheets(path, form.sheet) if path.suffix.lower() in WORKBOOKS else [_read_text(path, form)]
+        table = grids[0].set_axis(header, axis=1) if header else _under_header(grids, wanted, path)
+    if table.empty:
+        raise ValueError(f"{path} has no rows of data. Check that it is the right file.")
+    _check_size(path, *table.shape)
+    return table.reset_index(drop=True)
+
+
+def _check_size(path: Path, rows: int, columns: int) -> None:
+    if rows > MAX_ROWS or columns > MAX_COLUMNS:
+        raise ValueError(
+            f"{path} has {columns:,} columns and {rows:,} rows or more, and the limits are {MAX_COLUMNS:,} and "
+            f"{MAX_ROWS:,}. Use a sample of the rows, or fewer columns."
+        )
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            _check_size(path, file.metadata.num_rows, file.metadata.num_columns)
+            table = file.read().to_pandas(date_as_object=False)
+    except pyarrow.ArrowException as error:
+        raise ValueError(f"{path} is not a readable Parquet file ({error}). Export it again.") from error
+    return table.reset_index(drop=not any(table.index.names))
+
+
+def _read_sheets(path: Path, sheet: str | None) -> list[pd.DataFrame]:
+    try:
+        sheets = pd.read_excel(
+            path, None, header=None, dtype=object, engine="calamine", na_values=[""], keep_default_na=False
+        )
+    except Exception as error:  # The engine has an error type for each way in which a workbook can be broken.
+        raise ValueError(f"{path} is not a readable workbook ({error}). Save it again, without a password.") from error
+    if sheet is not None and sheet not in sheets:
+        raise ValueError(f"{path} has no sheet {sheet!r}. {suggest(sheet, list(sheets))}")
+    return list(sheets.values()) if sheet is None else [sheets[sheet]]
+
+
+def _read_text(path: Path, form: FileFormat) -> pd.DataFrame:
+    encodings = [form.encoding] if form.encoding else ["utf_8", "utf_16", "cp1252"]
+    match = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=1.0, preemptive_behaviour=False).best()
+    if match is None:
+        raise ValueError(
+            f"{path} is not text in {' or '.join(encodings)}. Save it as UTF-8, or set the encoding option."
+        )
+    encoding, match = match.encoding, None
+    separator: dict[str, Any] = {"delimiter": form.separator} if form.separator else {}
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
+        copy = Path(folder, "table.csv")
+        with path.open(encoding=encoding) as source, copy.open("w", encoding="utf-8", newline="\n") as target:
+            shutil.copyfileobj(source, target)
+        database.execute("SET enable_progress_bar = false")
+        try:
+            # Padding needs one thread where a quoted field holds a line break.
+            relation = database.read_csv(
+                str(copy), header=False, all_varchar=True, null_padding=True, parallel=False,
+                quotechar='"', escapechar='"', comment="", **separator,
+            )  # fmt: skip
+            _check_size(path, 0, len(relation.columns))
+            return relation.limit(MAX_ROWS + HEADER_WITHIN_ROWS + 1).to_arrow_table().to_pandas()
+        except duckdb.Error as error:
+            cause = " ".join(str(error).split("Possible ")[0].split("The search space")[0].split())
+            raise ValueError(
+                f"{path} is not a readable table: {cause.replace(str(copy), path.name)} Look for a stray quote or "
+                "separator, or set the separator option."
+            ) from error
+
+
+def _under_header(grids: list[pd.DataFrame], wanted: Sequence[Any], path: Path) -> pd.DataFrame:
+    """Take the first row, on any sheet, that names the most wanted columns, or else that is fullest."""
+    keys = {name_key(name) for name in wanted}
+
+    def fit(cells: pd.Series) -> tuple[int, int]:
+        names = {name_key(cell) for cell in cells.dropna()} - {""}
+        return len(names & keys), len(names)
+
+    rows = [(grid, row) for grid in grids for row in range(min(len(grid), HEADER_WITHIN_ROWS))]
+    if not rows:
+        return pd.DataFrame()
+    fits = [fit(grid.iloc[row]) for grid, row in rows]
+    most_named = max(named for named, _ in fits)
+    grid, row = rows[max(range(len(rows)), key=lambda index: fits[index] if most_named else (0, fits[index][1]))]
+    names = ["" if pd.isna(cell) else tidy(cell) for cell in grid.iloc[row]]
+    body = grid.iloc[row + 1 :]
+
+    first = body.iloc[:, 0]
+    blank = body.iloc[:, 1:].isna().all(axis=1) & (first.isna() | first.astype("str").str.fullmatch(r"\s*"))
+    if blank.any():
+        body = body[~blank]
+    columns: dict[str, pd.Series] = {}
+    for position, name in enumerate(names):
+        column = body.iloc[:, position].infer_objects()
+        if not name and not column.notna().any():
+            continue
+        if not name and not any(names[position:]) and column.notna().mean() < 0.5:
+            raise ValueError(
+                f"Row {column.first_valid_index() + 1} of {path} has more fields than the header, so its values are "
+                "in the wrong columns. Put quotes around a value that holds the separator."
+            )
+        unique, copies = name or f"column {position + 1}", 1
+        while unique in columns:
+            unique = f"{name} ({(copies := copies + 1)})"
+        columns[unique] = column
+    return pd.DataFrame(columns, copy=False)
+
+
+def check_output(path: Path) -> None:
+    if path.suffix.lower() not in OUTPUTS:
+        raise ValueError(f"Cannot tell what to write from the name {path.name}. End it in one of {', '.join(OUTPUTS)}.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} to write {path.name} in. Create it first.")
+
+
+def write_table(table: pd.DataFrame, path: Path) -> None:
+    """Write the whole table or nothing. No cell becomes a formula in a spreadsheet."""
+    suffix = path.suffix.lower()
+    with replacing(path) as file:
+        if suffix == ".xlsx":
+            options = {"options": {"strings_to_formulas": False, "strings_to_urls": False}}
+            zoned = dict.fromkeys(table.select_dtypes("datetimetz").columns, "str")  # A workbook has no time zones.
+            table.astype(zoned).to_excel(file, index=False, engine="xlsxwriter", engine_kwargs=options)
+            return
+        table = table.astype({name: "str" for name, dtype in table.dtypes.items() if dtype.kind == "O"})
+        if suffix == ".parquet":
+            table.to_parquet(file, index=False)
+            return
+        table = table.apply(_inert).set_axis(_inert(pd.Series(table.columns.astype("str"))), axis=1)
+        with duckdb.connect() as database:
+            database.execute("SET enable_progress_bar = false")
+            relation = database.from_arrow(pyarrow.Table.from_pandas(table, preserve_index=False))
+            try:
+                relation.write_csv(file.name, sep="\t" if suffix == ".tsv" else ",", header=True, use_tmp_file=False)
+            except duckdb.IOException as error:
+                raise OSError(str(error)) from error
+
+
+def _inert(column: pd.Series) -> pd.Series:
+    if column.dtype != "str" or not (risky := column.str.contains(FORMULA)).any():
+        return column
+    risky &= ~column.str.fullmatch(HARMLESS)
+    return column.mask(risky, "'" + column) if risky.any() else column

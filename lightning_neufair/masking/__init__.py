@@ -1,0 +1,1 @@
+"""Which units can be dropped, and how a mask reaches the model."""

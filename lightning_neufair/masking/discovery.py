@@ -1,0 +1,120 @@
+"""Choosing the layers whose inputs may be dropped."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_neufair.checks import listing
+from lightning_neufair.masking.sites import Site, hooked, modules_by_name, plain_name
+from lightning_neufair.masking.structure import RESHAPES, Load, Structure
+from lightning_neufair.masking.trace import LAYER_CALLS, Call, Trace
+from lightning_neufair.rows.scorer import Scorer
+from lightning_neufair.rows.scores import UNDECLARED_PROBABILITIES
+
+LAYER_TYPES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+# By default, layers are added from the output backward while a candidate costs at most this much a row.
+MOST_MULTIPLY_ADDS = 500_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    sites: list[Site]  # In the order of the forward pass.
+    load: Load  # Of one row, from the first site on.
+
+    @property
+    def units(self) -> int:
+        return sum(site.units for site in self.sites)
+
+
+def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None) -> Layout:
+    """Trace one batch, and choose the sites that `patterns` name or else the hidden units nearest the output."""
+    layers = {name: module for name, module in modules_by_name(scorer.model).items() if isinstance(module, LAYER_TYPES)}
+    names = list(layers)
+    times_called: Counter[str] = Counter()
+
+    def count_call(index: int, inputs: Tensor) -> Tensor:
+        times_called[names[index]] += 1
+        return inputs
+
+    trace = Trace(Trace.tensors_of(scorer.model))
+    with hooked(list(layers.values()), count_call):
+        scores = scorer(batch, around=trace)[0]
+    rows = max(len(scorer.reader.margins(scores)), 1)
+    structure = Structure(trace, trace.slot_of(scores))
+    last_calls = [call.name for call in structure.calls if call.name not in RESHAPES | {"__getitem__"}][-1:]
+    if scorer.reader.kind is None and last_calls in (["sigmoid"], ["softmax"]):
+        raise ValueError(UNDECLARED_PROBABILITIES)
+
+    owners = Counter(
+        parameter.data_ptr() for module in scorer.model.modules() for parameter in module.parameters(False)
+    )
+    verdicts = {name: _call_or_obstacle(layers[name], times_called[name], owners, trace, structure) for name in names}
+    usable = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, Call)}
+    usable = dict(sorted(usable.items(), key=lambda item: item[1].outputs[0]))
+    hidden = [name for name, call in usable.items() if structure.is_hidden(call.inputs[0], call)]
+
+    if patterns is not None:
+        named = {name for pattern in patterns for name in _matching(plain_name(pattern), verdicts, hidden)}
+        chosen = [name for name in usable if name in named]
+    elif hidden:
+        chosen = hidden[-1:]
+        for name in reversed(hidden[:-1]):
+            if structure.load_from(usable[name]).multiply_adds > MOST_MULTIPLY_ADDS * rows:
+                break
+            chosen.insert(0, name)
+    else:
+        remedy = f"To drop a layer's inputs anyway, name it with layers=, from {listing(usable)}." if usable else ""
+        obstacles = "".join(f" {name!r} {why}." for name, why in list(verdicts.items())[-3:] if isinstance(why, str))
+        raise ValueError(
+            "Found no hidden units to drop: that takes an nn.Linear or a convolution which is the only consumer "
+            f"of an earlier layer's output.{obstacles} {remedy}".strip()
+        )
+
+    sites = []
+    for name in chosen:
+        call, shape = usable[name], layers[name].weight.shape
+        span = structure.span(call.inputs[0], call)
+        sites.append(Site(name, shape[1] // span, span, len(shape) - 2))
+    heaviest = max(structure.load_from(usable[name]) for name in chosen)
+    return Layout(sites, Load(*(total / rows for total in heaviest)))
+
+
+def _call_or_obstacle(layer: Any, calls: int, owners: Counter[int], trace: Trace, structure: Structure) -> Call | str:
+    """Return the layer's one call, or why a mask cannot be folded into its weights."""
+    if "weight" not in dict(layer.named_parameters(recurse=False)):
+        return "recomputes its weight (weight norm, spectral norm or pruning), which would undo the repair"
+    if owners[layer.weight.data_ptr()] > 1:
+        return "shares its weight with another layer"
+    if getattr(layer, "groups", 1) != 1:
+        return "is a grouped convolution"
+    if calls != 1:
+        return f"is called {calls} times in a forward pass" if calls else "is never called, so a mask has no effect"
+    slot = trace.slot_of(layer.weight)
+    users = structure.users[slot] if slot is not None else []
+    users = [user for user in users if user.name in LAYER_CALLS or user.inputs[0] == slot]
+    if not users:
+        return "has no effect on the scores"
+    if len(users) > 1 or users[0].name not in LAYER_CALLS or users[0].inputs[1] != slot:
+        return "has a weight that is also used outside the layer's own product"
+    return users[0]
+
+
+def _matching(pattern: str, verdicts: dict[str, Call | str], hidden: list[str]) -> list[str]:
+    verdict = verdicts.get(pattern)
+    if isinstance(verdict, Call):
+        return [pattern]
+    usable = [name for name, each in verdicts.items() if isinstance(each, Call)]
+    matches = [name for name in verdicts if fnmatchcase(name, pattern)]
+    # A pattern stands for hidden units where it can, so that "*" does not drop raw features.
+    for pool in (hidden, usable):
+        if found := [name for name in matches if name in pool]:
+            return found
+    problem = f"{matches[0]!r} {verdicts[matches[0]]}" if matches else "it matches no nn.Linear or convolution"
+    raise ValueError(
+        f"layers={pattern!r} cannot be used: {problem}. Name the layer that consumes the units. "
+        f"The candidates are {listing(hidden or usable, 40) or 'none'}."
+    )

@@ -1,0 +1,74 @@
+"""A site is a layer whose inputs are hidden units. Dropping a unit zeroes that input."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_neufair.rows.scorer import eagerly
+
+Gating = Callable[[int, Tensor], Tensor]  # (index of the site, its input) -> the input to use
+
+
+def plain_name(name: str) -> str:
+    """Remove what torch.compile adds to the names of modules and weights."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
+    # A compiled wrapper comes just before the module that it wraps, so the real one wins.
+    return {plain_name(name): module for name, module in model.named_modules()}
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    units: int
+    span: int  # Inputs per unit: more than one where channels were flattened.
+    trailing_axes: int  # Axes of the input after the units' axis.
+
+    def scale(self, inputs: Tensor, scales: Tensor) -> Tensor:
+        if self.span > 1:
+            scales = scales.repeat_interleave(self.span)
+        return inputs * scales.to(inputs).view(-1, *[1] * self.trailing_axes)
+
+    def sum_by_row_and_unit(self, values: Tensor, rows: int) -> Tensor:
+        """Reduce a tensor shaped like this site's input to [rows, units]."""
+        if values.shape == (rows, self.units):
+            return values
+        values = values.movedim(-1 - self.trailing_axes, -1)
+        if rows in values.shape[:-1]:
+            values = values.movedim(values.shape.index(rows), 0)
+        elif values[..., 0].numel() % rows:
+            # No axis belongs to the rows, so each gets an equal share.
+            return (values.reshape(-1, self.units, self.span).sum(dim=(0, 2)) / rows).expand(rows, -1)
+        return values.reshape(rows, -1, self.units, self.span).sum(dim=(1, 3))
+
+
+def gating_by(sites: Sequence[Site], scales: Tensor) -> Gating:
+    """Scale each site's units by its part of one vector over all the sites."""
+    parts = scales.split([site.units for site in sites])
+    return lambda index, inputs: sites[index].scale(inputs, parts[index])
+
+
+@contextmanager
+def hooked(modules: Sequence[nn.Module], gating: Gating) -> Iterator[None]:
+    """Pass the input of each module through `gating` for the length of the block."""
+
+    def hook(index: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (gating(index, args[0]), *args[1:]), kwargs
+        return args, kwargs | {"input": gating(index, kwargs["input"])}
+
+    with ExitStack() as stack:
+        stack.enter_context(eagerly())
+        # The attention fast path skips hooks, or hands them nested tensors.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        for index, module in enumerate(modules):
+            stack.enter_context(module.register_forward_pre_hook(partial(hook, index), with_kwargs=True))
+        yield

@@ -1,0 +1,1 @@
+"""Everything that is computed from decisions: the counts table, gaps, intervals and noise."""

@@ -1,0 +1,63 @@
+"""What is to be made equal between groups, and what must hold meanwhile."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_neufair.checks import check_choice
+from lightning_neufair.metrics import counts as table
+
+# A stratum marks the labels whose rows a rate is taken over.
+NEGATIVES, POSITIVES, EVERYONE = (1, 0), (0, 1), (1, 1)
+METRICS = ("equalized_odds", "equal_opportunity", "demographic_parity")
+SCORES = {"f1": table.F1, "accuracy": table.ACCURACY, "balanced_accuracy": table.BALANCED_ACCURACY}
+SCORE_TITLES = {"f1": "F1", "accuracy": "accuracy", "balanced_accuracy": "balanced accuracy"}
+
+
+@dataclass(frozen=True)
+class Criteria:
+    metric: str = "equalized_odds"
+    favorable: int = 1
+    hold: str = "f1"
+
+    def __post_init__(self) -> None:
+        check_choice("metric", self.metric, METRICS)
+        check_choice("favorable", self.favorable, (0, 1))
+        check_choice("hold", self.hold, SCORES)
+        object.__setattr__(self, "favorable", int(self.favorable))  # It may be a bool or a NumPy integer.
+
+    @property
+    def title(self) -> str:
+        return self.metric.replace("_", " ")
+
+    @property
+    def held_title(self) -> str:
+        return SCORE_TITLES[self.hold]
+
+    @property
+    def deserving(self) -> tuple[int, int]:
+        """The stratum of people whose true outcome is the favourable one."""
+        return POSITIVES if self.favorable else NEGATIVES
+
+    @property
+    def strata(self) -> tuple[tuple[int, int], ...]:
+        if self.metric == "equalized_odds":
+            return NEGATIVES, POSITIVES
+        return (self.deserving,) if self.metric == "equal_opportunity" else (EVERYONE,)
+
+    def selected_and_totals(self, counts: np.ndarray) -> np.ndarray:
+        """Return the numerators and denominators of the compared rates, as [2, stratum, group]."""
+        return np.stack([table.selected_and_total(counts, slice(-1), stratum) for stratum in self.strata], axis=1)
+
+    def is_defined(self, counts: np.ndarray) -> bool:
+        """Whether some rate can be compared between two groups."""
+        return bool(((self.selected_and_totals(counts)[1] > 0).sum(axis=1) > 1).any())
+
+    @np.errstate(invalid="ignore")
+    def gap(self, counts: np.ndarray) -> Any:
+        return table.gap(counts, self.strata)
+
+    @np.errstate(invalid="ignore")
+    def held(self, counts: Any) -> Any:
+        return table.score(counts, SCORES[self.hold])

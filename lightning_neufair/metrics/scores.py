@@ -1,0 +1,50 @@
+"""Figures that need the scores themselves: ranking, calibration, and moving one threshold."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_neufair.metrics.counts import tabulate
+from lightning_neufair.metrics.criteria import Criteria
+
+CALIBRATION_BINS = 10
+THRESHOLDS = 1000
+
+
+@dataclass(frozen=True)
+class ScoreQuality:
+    auc: float
+    calibration_error: float
+    calibration_curve: list[list[float]]  # Each bin's mean predicted probability and share of label 1.
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(np.asarray(logits, dtype=np.float64) / 2)) / 2
+
+
+def score_quality(logits: np.ndarray, labels: np.ndarray) -> ScoreQuality:
+    """AUC, and the expected calibration error over bins of equal width."""
+    negatives, positives = np.sort(logits[labels == 0]), np.sort(logits[labels == 1])
+    pairs = len(negatives) * len(positives)
+    # Two sorted searches give the Mann-Whitney count, with ties as halves.
+    wins = (np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")).sum() / 2
+    probabilities = sigmoid(logits)
+    bins = np.minimum(probabilities * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    rows, predicted, observed = (np.bincount(bins, weights) for weights in (None, probabilities, labels))
+    return ScoreQuality(
+        auc=float(wins / pairs) if pairs else np.nan,
+        calibration_error=float(np.abs(predicted - observed).sum() / len(labels)),
+        calibration_curve=(np.stack([predicted, observed])[:, rows > 0] / rows[rows > 0]).T.tolist(),
+    )
+
+
+def best_threshold(margins: np.ndarray, cells: np.ndarray, num_groups: int, criteria: Criteria, t: float) -> float:
+    """Find the one cut on `margins`, the same for everyone, with the smallest gap among those that keep `t`."""
+    cuts = np.unique(np.append(np.quantile(margins, np.linspace(0, 1, THRESHOLDS)), 0))
+    shape = (num_groups + 1, 2, len(cuts) + 1)
+    places = cells * shape[2] + np.searchsorted(cuts, margins)
+    at_or_below = np.bincount(places, minlength=int(np.prod(shape))).reshape(shape).cumsum(axis=2)
+    counts = np.stack([at_or_below, at_or_below[..., -1:] - at_or_below], axis=2)[..., :-1]
+    floor = t * criteria.held(tabulate(cells, num_groups, margins > 0))
+    gaps = np.where(criteria.held(counts) >= floor, criteria.gap(counts), np.inf)
+    return float(cuts[np.lexsort((np.abs(cuts), gaps))[0]])

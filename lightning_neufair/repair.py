@@ -1,0 +1,260 @@
+"""One repair from start to end: score the rows, search, fold the mask, and verify it."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import cache, cached_property
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from lightning_neufair import __version__
+from lightning_neufair.audit import compare
+from lightning_neufair.checks import listing, suggest
+from lightning_neufair.evaluation.caching import agree
+from lightning_neufair.evaluation.evaluator import Evaluator
+from lightning_neufair.masking.discovery import find_layout
+from lightning_neufair.masking.mask import NeuronMask
+from lightning_neufair.masking.sites import modules_by_name
+from lightning_neufair.metrics.scores import best_threshold
+from lightning_neufair.result import RepairResult
+from lightning_neufair.rows.batches import Batches
+from lightning_neufair.rows.columns import GroupNumbering, read_labels
+from lightning_neufair.rows.scored import ScoredRows
+from lightning_neufair.rows.scorer import Scorer, evaluating
+from lightning_neufair.search.base import Outcome, Problem, Search
+from lightning_neufair.search.extra_rows import reason_to_distrust
+from lightning_neufair.settings import Settings
+from lightning_neufair.team import Team
+
+log = logging.getLogger("lightning_neufair")
+
+Data = Iterable[Any]
+CANDIDATES_TO_VERIFY = 8
+
+
+def repair_model(
+    model: nn.Module,
+    data: Data,
+    step: Callable[..., Any] | None = None,
+    search: Search | None = None,
+    *,
+    metric: str = "equalized_odds",
+    favorable: int = 1,
+    hold: str = "f1",
+    groups: Sequence[Any] | None = None,
+    layers: str | Sequence[str] | None = None,
+    extra_data: Data | None = None,
+    holdout: Data | None = None,
+    scores: str | None = None,
+    threshold: float = 0.5,
+    memory_gb: float = 2.0,
+    seed: int = 0,
+) -> RepairResult:
+    """Drop hidden units of `model`, in place, so that the gap between groups falls while F1 holds.
+
+    Args:
+        model: Any binary classifier. If the repair fails or is interrupted, its weights are as they were.
+        data: Batches to search on, which the model was not trained on.
+        step: `(model, batch) -> (scores, labels, groups)`. Without it, the model's `neufair_step(batch)` is
+            used, or else a batch is `(x, y, group)` and the scores are `model(x)`.
+        search: The strategy; `GuidedAnnealing()` if None.
+        metric: "equalized_odds", "equal_opportunity" or "demographic_parity".
+        favorable: The label that is good for the person.
+        hold: The score that must hold: "f1", "accuracy" or "balanced_accuracy".
+        groups: The group values to compare. Other rows count toward the held score only.
+        layers: Names or patterns of the layers whose inputs may be dropped; found by a forward pass if None.
+        extra_data: More batches to steady the estimate, usually the training rows.
+        holdout: Batches that are reported on and never searched on.
+        scores: "logits" or "probabilities". If None they are logits, and refused if they all lie in [0, 1].
+        threshold: The probability above which the decision is 1.
+        memory_gb: The budget for each of: a loader's batches, cached activations, and a backward pass.
+        seed: One seed gives one mask, unless the search has a time limit.
+    """
+    settings = Settings(step, search, metric, favorable, hold, groups, layers, scores, threshold, memory_gb, seed)
+    result = Repair(settings.scorer(model), data, extra_data, holdout, settings, Team()).run(settings.search)
+    if not result.repaired:
+        log.warning("The model is not repaired: %s.", result.reason)
+    return result
+
+
+def check_batch(scorer: Scorer, batch: Any, settings: Settings) -> None:
+    """Raise now what a repair would raise about this model's layers or this batch's form."""
+    find_layout(scorer, batch, settings.layers)
+    scores, labels, groups = scorer(batch)
+    rows = len(scorer.reader.checked_margins(scores))
+    read_labels(labels, rows)
+    GroupNumbering().read(groups, rows)
+
+
+class Repair:
+    """A model with its rows scored and checked, ready for one search or several."""
+
+    def __init__(
+        self, scorer: Scorer, data: Data, extra_data: Data | None, holdout: Data | None, settings: Settings, team: Team
+    ) -> None:
+        self.started = time.perf_counter()
+        self.scorer, self.model, self.settings, self.team = scorer, scorer.model, settings, team
+        self.notes: list[str] = []
+        self._extra_data = extra_data
+        if holdout is not None and (holdout is data or holdout is extra_data):
+            raise ValueError("holdout is the same object as the searched data. Pass rows that are kept out of both.")
+        with evaluating(self.model):
+            batches = self._collect(data, "data")
+            self.layout = team.gather(find_layout(self.scorer, batches[0], settings.layers))[0]
+            self.rows = ScoredRows.score(self.scorer, batches, settings.groups, team)
+            self.counts = self.rows.counts()
+            self._check_comparable()
+            self.holdout = None
+            if holdout is not None:
+                self.holdout = ScoredRows.score(self.scorer, self._collect(holdout, "holdout"), settings.groups, team)
+
+    def run(self, search: Search | None) -> RepairResult:
+        """Leave the model repaired by `search`, or else as it is. With None, only measure it."""
+        with evaluating(self.model), _frozen(self.model):
+            reason = search.reason_to_stop(self.counts, self.settings.criteria) if search else "no search was asked for"
+            if reason or not search:
+                return self._result(search, NeuronMask.empty(self.model), self.rows, None, reason)
+            parts = self._searched_parts if search.uses_extra_data else [self.rows]
+            if self._extra_data is not None and not search.uses_extra_data:
+                self.notes.append(f"The extra rows were not searched: `{search.name}` uses the validation rows only.")
+            evaluator = Evaluator.build(self.scorer, self.layout, parts, self.settings.memory)
+            counts = np.sum([part.counts() for part in parts], axis=0)
+            can_shift = all(self.team.gather(self._bias_shifts_margins(evaluator)))
+            problem = Problem(evaluator, self.settings.criteria, counts, search.t, self.settings.seed, can_shift)
+            return self._adopt_best(search, search.run(problem), parts)
+
+    def _adopt_best(self, search: Search, outcome: Outcome, parts: list[ScoredRows]) -> RepairResult:
+        """Fold the best mask that a plain forward pass confirms. Rounding can tip one that sits on the floor."""
+        for candidate in outcome.candidates[: -CANDIDATES_TO_VERIFY - 1 : -1]:
+            mask = NeuronMask.fold(self.model, self.layout.sites, *candidate)
+            result = None
+            try:
+                mask.apply(self.model)
+                after = [part.rescored(self.scorer) for part in parts]
+                if outcome.problem.is_improved_by(np.sum([part.counts() for part in after], axis=0)):
+                    return (result := self._result(search, mask, after[0], outcome, None))
+            finally:
+                if result is None:
+                    mask.undo(self.model)
+        held = self.settings.criteria.held_title
+        if outcome.candidates:
+            reason = (
+                "no mask's gain survived a plain forward pass. Check that the model gives the same scores each time "
+                "it sees a batch in eval mode"
+            )
+        else:
+            reason = (
+                f"no mask in {outcome.steps:,} steps lowered the gap while keeping {search.t:.4g} of the original "
+                f"{held}. A lower t, a larger budget or more layers may find one"
+            )
+        return self._result(search, NeuronMask.empty(self.model), self.rows, outcome, reason)
+
+    def _result(
+        self, search: Search | None, mask: NeuronMask, after: ScoredRows, outcome: Outcome | None, reason: str | None
+    ) -> RepairResult:
+        criteria, cut = self.settings.criteria, self.scorer.reader.cut
+        margins, cells = self.rows.gathered()
+        baseline = best_threshold(margins, cells, len(self.rows.groups), criteria, (search or self.settings.search).t)
+        holdout = None
+        if self.holdout is not None:
+            holdout_after = self.holdout if reason else self.holdout.rescored(self.scorer)
+            holdout = compare(self.holdout, holdout_after, criteria, cut, baseline, held_out=True)
+        return RepairResult(
+            repaired=reason is None,
+            reason=reason,
+            mask=mask,
+            searched=compare(self.rows, after, criteria, cut, baseline, held_out=False),
+            holdout=holdout,
+            steps=outcome.steps if outcome else 0,
+            seconds=time.perf_counter() - self.started,
+            history=outcome.history if outcome else [],
+            baseline_cut=baseline,
+            notes=list(dict.fromkeys(self.notes)),
+            provenance={
+                "search": {"name": search.name, **_plain(asdict(search))} if search else {"name": "none"},  # type: ignore[call-overload]
+                "seed": self.settings.seed,
+                "scores": self.settings.reader.kind or "logits",
+                "threshold": float(self.settings.reader.threshold),
+                "searched_rows": int(outcome.problem.counts.sum() if outcome else self.counts.sum()),
+                "searched_gap": outcome.problem.gap if outcome else float(criteria.gap(self.counts)),
+                "rows_checksum": self.rows.checksum,
+                "versions": _versions(),
+            },
+        )
+
+    @cached_property
+    def _searched_parts(self) -> list[ScoredRows]:
+        if self._extra_data is None:
+            return [self.rows]
+        extra = ScoredRows.score(
+            self.scorer, self._collect(self._extra_data, "extra_data"), self.rows.groups, self.team
+        )
+        if distrust := reason_to_distrust(extra.counts(), self.counts):
+            self.notes.append(distrust)
+            return [self.rows]
+        return [self.rows, extra]
+
+    def _collect(self, data: Data, name: str) -> Batches:
+        batches = Batches.collect(data, self.settings.memory, name)
+        if batches.cut_short:
+            self.notes.append(f"{name} is a stream of unknown length; its first {len(batches):,} batches were used.")
+        return batches
+
+    def _check_comparable(self) -> None:
+        groups, sizes = self.rows.groups, self.counts[:-1].sum(axis=2)
+        for group, size in zip(groups, sizes.sum(axis=1), strict=True):
+            if not size:
+                raise ValueError(f"groups names {group!r}, which no row has. {suggest(group, self.rows.present)}")
+        if len(groups) < 2:
+            raise ValueError(f"Every row is in the group {groups[0]!r}. Pass rows from two groups or more.")
+        if not self.counts.sum(axis=(0, 2)).all():
+            raise ValueError("Every row has the same label. Pass rows with both labels, 0 and 1.")
+        if not self.settings.criteria.is_defined(self.counts):
+            raise ValueError(
+                f"No two groups have rows to compare for {self.settings.criteria.title}: the groups {listing(groups)} "
+                f"have {sizes.tolist()} rows with labels 0 and 1. Pass more rows, or check the groups."
+            )
+
+    def _bias_shifts_margins(self, evaluator: Evaluator) -> bool:
+        layer: Any = modules_by_name(self.model)[self.layout.sites[-1].name]
+        if not isinstance(layer, nn.Linear) or layer.bias is None or layer.out_features > 2:
+            return False
+        first = replace(evaluator, pieces=evaluator.pieces[:1])
+        before, bias = first.margins(first.unmasked()), layer.bias.clone()
+        try:
+            layer.bias[-1] += 1
+            torch.clear_autocast_cache()
+            near = before.abs() < 4  # Probabilities are too coarse farther out.
+            return bool(near.any()) and agree(first.margins(first.unmasked())[near], before[near] + 1, True)
+        finally:
+            layer.bias.copy_(bias)
+            torch.clear_autocast_cache()
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """Keep autograd from recording the layers before the searched ones."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    """NumPy numbers would stop a checkpoint from loading with `weights_only=True`."""
+    return {name: value.item() if isinstance(value, np.generic) else value for name, value in settings.items()}
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {"lightning_neufair": __version__} | {name: version(name) for name in ("torch", "lightning", "numpy")}

@@ -1,0 +1,70 @@
+"""A result as JSON-ready data. Figures are fractions, and an undefined one is null."""
+
+import math
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from lightning_neufair.metrics.figures import Comparison, Figures
+from lightning_neufair.report.words import group_name, verdict
+
+if TYPE_CHECKING:
+    from lightning_neufair.result import RepairResult
+
+FIGURES = ("gap", "f1", "accuracy", "balanced_accuracy", "tpr_gap", "fpr_gap", "impact_ratio", "auc")
+
+
+def _figures(figures: Figures) -> dict[str, Any]:
+    return {
+        **{name: getattr(figures, name) for name in (*FIGURES, "calibration_error", "gaps")},
+        "groups": [{"group": group, **asdict(rates)} for group, rates in figures.rates.items()],
+    }
+
+
+def _comparison(comparison: Comparison) -> dict[str, Any]:
+    return {
+        "held_out": comparison.held_out,
+        "rows": comparison.rows,
+        "before": _figures(comparison.before),
+        "after": _figures(comparison.after),
+        "intervals": {name: vars(intervals) for name, intervals in comparison.intervals.items()},
+        "noise_floor": comparison.noise_floor,
+        "decisions_changed": comparison.changed,
+        "worse_off": [group_name(group) for group in comparison.worse_off],
+        "threshold_only": _figures(comparison.threshold_only),
+    }
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nan(part) for part in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def report_data(result: "RepairResult") -> dict[str, Any]:
+    data = {
+        "repaired": result.repaired,
+        "reason": result.reason,
+        "verdict": verdict(result),
+        **asdict(result.searched.criteria),
+        "test": result.holdout and _comparison(result.holdout),
+        "validation": _comparison(result.searched),
+        "dropped": result.mask.dropped,
+        "steps": result.steps,
+        "seconds": result.seconds,
+        "history": [milestone._asdict() for milestone in result.history],
+        "notes": result.notes,
+        "provenance": result.provenance,
+    }
+    return dict(_without_nan(data))
+
+
+def logged_metrics(result: "RepairResult") -> dict[str, float]:
+    """Scalars for loggers, held-out ones first. Each name says which rows it is from."""
+    metrics = {}
+    for rows, comparison in (("holdout", result.holdout), ("searched", result.searched)):
+        for name in ("gap", "f1", "accuracy") if comparison else ():
+            for moment in ("before", "after"):
+                metrics[f"neufair/{rows}_{name}_{moment}"] = getattr(getattr(comparison, moment), name)
+    return metrics | {"neufair/repaired": float(result.repaired), "neufair/dropped": float(result.mask.num_dropped)}

@@ -1,0 +1,53 @@
+"""A result for the terminal."""
+
+import textwrap
+from typing import TYPE_CHECKING
+
+from tabulate import tabulate
+
+from lightning_neufair.metrics.criteria import SCORE_TITLES
+from lightning_neufair.metrics.figures import Comparison
+from lightning_neufair.report.words import cautions, decimal, points, verdict, with_interval
+
+if TYPE_CHECKING:
+    from lightning_neufair.result import RepairResult
+
+WIDTH = 110
+
+
+def figure_row(rows: Comparison, name: str) -> list[str]:
+    """One figure before and after, and its change, each with its interval where it has one."""
+    is_score = name in SCORE_TITLES
+    before, after = (getattr(each, name) if is_score else each.gaps[name] for each in (rows.before, rows.after))
+    style, intervals = decimal if is_score else points, rows.intervals[name]
+    return [
+        with_interval(before, intervals.before, style),
+        with_interval(after, intervals.after, style),
+        with_interval(after - before, intervals.change if rows.repaired else None, style, "+"),
+    ]
+
+
+def _block(rows: Comparison, title: str) -> list[list[str]]:
+    scores = dict.fromkeys(["f1", "accuracy", rows.criteria.hold] if rows.held_out else [rows.criteria.hold])
+    return [
+        [title, "gap (points)", *figure_row(rows, rows.criteria.metric), points(rows.noise_floor)],
+        *(["", SCORE_TITLES[name], *figure_row(rows, name), ""] for name in scores),
+    ]
+
+
+def wrap(text: str) -> str:
+    """Wrap a sentence, with any control characters from users' values made visible."""
+    indent = "    " if text.startswith(" ") else ""
+    return textwrap.fill(
+        "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text), WIDTH, subsequent_indent=indent
+    )
+
+
+def summary(result: "RepairResult") -> str:
+    lines = _block(result.holdout, "test (held out)") if result.holdout else []
+    lines += _block(result.searched, "validation (searched)")
+    table = tabulate(
+        lines, ["rows", "[95% interval]", "before", "after", "change", "noise floor"], disable_numparse=True
+    )
+    remarks = [*result.notes, *cautions(result.holdout or result.searched)]
+    return "\n".join([wrap(verdict(result)), *map(wrap, remarks), "", table])

@@ -1,0 +1,98 @@
+"""The sentences and number formats that the terminal, JSON and HTML reports share."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lightning_neufair.metrics.figures import Comparison
+from lightning_neufair.metrics.intervals import Interval, rate_interval
+
+if TYPE_CHECKING:
+    from lightning_neufair.result import RepairResult
+
+SMALL_CELL = 100
+NAMED_GROUPS = 5
+
+
+def points(value: float, sign: str = "") -> str:
+    """A gap or a rate, in percentage points."""
+    return "undefined" if math.isnan(value) else f"{100 * value:{sign}.1f}"
+
+
+def decimal(value: float, sign: str = "") -> str:
+    return "undefined" if math.isnan(value) else f"{value:{sign}.3f}"
+
+
+def with_interval(value: float, interval: Interval | None, style: Callable[..., str], sign: str = "") -> str:
+    if interval is None or math.isnan(value):
+        return style(value, sign)
+    return f"{style(value, sign)} [{style(interval.low, sign)}, {style(interval.high, sign)}]"
+
+
+def group_name(group: Hashable) -> str:
+    return " & ".join(map(str, group)) if isinstance(group, tuple) else str(group)
+
+
+def action(result: "RepairResult") -> str:
+    if not result.repaired:
+        return f"The model is not repaired: {result.reason}."
+    mask = result.mask
+    units = sum(len(scales) for scales in mask.scales.values())
+    done = f"rescaled {mask.num_rescaled} and dropped" if mask.num_rescaled else "dropped"
+    return f"The repair {done} {mask.num_dropped} of {units} hidden units."
+
+
+def verdict(result: "RepairResult") -> str:
+    """What happened, in plain words, claiming no more than the held-out rows support."""
+    rows = result.holdout or result.searched
+    criteria, before, after = rows.criteria, rows.before, rows.after
+    where = f"On {rows.rows:,} {'held-out' if rows.held_out else 'searched'} rows, the {criteria.title} gap"
+    if math.isnan(after.gap):
+        return f"{action(result)} {where} is undefined, because no two groups have rows to compare."
+    if not result.repaired:
+        return (
+            f"{action(result)} {where} is {points(before.gap)} points; chance alone gives {points(rows.noise_floor)}."
+        )
+    moved = (
+        f"{where} went from {points(before.gap)} to {points(after.gap)} points, and {criteria.held_title} "
+        f"from {decimal(before.held)} to {decimal(after.held)}."
+    )
+    change = rows.intervals["gap"].change
+    if change is None:
+        trust = "Searched rows flatter a repair: measure it on held-out rows before you rely on it."
+    elif change.high < 0:
+        trust = "The fall is larger than chance would explain."
+    elif change.low > 0:
+        trust = "The repair made the gap worse, by more than chance would explain. Do not deploy it."
+    elif after.gap < before.gap:
+        trust = "These rows cannot tell that fall from chance."
+    else:
+        trust = "These rows show no gain from the repair."
+    return f"{action(result)} {moved} {trust}"
+
+
+def cautions(rows: Comparison) -> list[str]:
+    """Who lost by the repair, and which rates rest on few rows."""
+    found = []
+    if worse := rows.worse_off:
+        names = ", ".join(map(group_name, worse[:NAMED_GROUPS]))
+        more = f" and {len(worse) - NAMED_GROUPS} more" if len(worse) > NAMED_GROUPS else ""
+        found.append(f"Worse off, with fewer favourable decisions or fewer deserved ones: {names}{more}.")
+    selected, totals = rows.criteria.selected_and_totals(rows.after.counts)
+    small = sorted((int(total), *place) for place, total in np.ndenumerate(totals) if total < SMALL_CELL)
+    for total, stratum, group in small[:NAMED_GROUPS]:
+        labels = rows.criteria.strata[stratum]
+        cell = f"{group_name(rows.groups[group])} has {total or 'no'} row{'s' * (total != 1)}"
+        cell += "" if all(labels) else f" with label {labels.index(1)}"
+        if total:
+            low, high = rate_interval(selected[stratum, group], totals[stratum, group])
+            found.append(
+                f"{cell}, which can show little: that rate is uncertain by about ±{50 * (high - low):.0f} points."
+            )
+        else:
+            found.append(f"{cell}, so that rate is undefined and left out of the gap.")
+    if len(small) > NAMED_GROUPS:
+        found.append(f"{len(small) - NAMED_GROUPS} more rates rest on fewer than {SMALL_CELL} rows.")
+    return found

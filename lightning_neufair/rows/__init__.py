@@ -1,0 +1,1 @@
+"""From a user's batches to logits, labels and groups."""

@@ -1,0 +1,101 @@
+"""The paper's Algorithm 2: simulated annealing, and the random walk."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from lightning_neufair.checks import check_number
+from lightning_neufair.search.base import Outcome, Problem, Search, bounds
+
+if TYPE_CHECKING:
+    from lightning_neufair.search.walk import Walk
+
+DEFAULT_STEPS = 100_000
+DEFAULT_SHARE_DROPPED = 0.4
+TEMPERATURE_STARTS, MOVES_PER_START = 20, 20
+
+
+def paper_bounds(fewest: int, most: int | None, units: int) -> range:
+    return bounds(fewest, max(fewest + 1, int(DEFAULT_SHARE_DROPPED * units)) if most is None else most, units)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomWalk(Search):
+    """Take every proposed flip, and keep the best mask seen.
+
+    Args:
+        p: What falling below the floor costs, as a multiple of the original gap.
+        t: The share of the original F1 that a mask must keep.
+        min_dropped: The fewest units to drop.
+        max_dropped: The most; 40% of the units if None.
+        steps: Flips to propose; if None, 100,000, or as many as `time_limit` allows where that is set.
+        time_limit: Seconds after which to stop. The mask then depends on the machine's speed.
+    """
+
+    name: ClassVar[str] = "rw"
+    p: float = 3.0
+    t: float = 0.98
+    min_dropped: int = 2
+    max_dropped: int | None = None
+    steps: int | None = None
+    time_limit: float | None = None
+
+    def run(self, problem: Problem) -> Outcome:
+        # Imported here so that the default search never waits for numba.
+        from lightning_neufair.search.cost import Judge
+        from lightning_neufair.search.walk import Walk
+
+        allowed = paper_bounds(self.min_dropped, self.max_dropped, problem.evaluator.units)
+        if len(allowed) < 2:
+            raise ValueError(
+                f"Single flips cannot move while exactly {allowed[0]} units must be dropped. "
+                "Set min_dropped below max_dropped and the number of units, or use Exhaustive."
+            )
+        judge = Judge(problem, self.p, self.time_limit)
+        walk, outcome = Walk(problem, judge, allowed), judge.outcome
+        steps = DEFAULT_STEPS if self.steps is None and self.time_limit is None else self.steps
+
+        initial_temperature = self.initial_temperature(walk)
+        for step in outcome.counting(steps, "Searching"):
+            outcome.steps += 1
+            temperature = initial_temperature / math.log(2 + step)
+            unit, cost = walk.propose()
+            rise = cost - walk.cost
+            if rise <= 0 or math.exp(-rise / temperature) >= walk.rng.random():
+                walk.move(unit, cost)
+        return outcome
+
+    def initial_temperature(self, walk: "Walk") -> float:
+        return math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulatedAnnealing(RandomWalk):
+    """The walk of `RandomWalk`, but an uphill flip is taken with a chance that falls as the search cools.
+
+    Args:
+        acceptance: The share of uphill flips that the initial temperature accepts.
+    """
+
+    name: ClassVar[str] = "sa"
+    acceptance: float = 0.75
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("acceptance", self.acceptance, 0.01, 0.99)
+
+    def initial_temperature(self, walk: "Walk") -> float:
+        from lightning_neufair.search.walk import temperature_for
+
+        uphill, starts = [], []
+        for _ in range(TEMPERATURE_STARTS):
+            costs = [walk.propose()[1] for _ in range(MOVES_PER_START) if not walk.judge.outcome.out_of_time(0.25)]
+            uphill += [(walk.cost, cost) for cost in costs if cost > walk.cost]
+            starts.append((walk.cost, walk.dropped))
+            if not costs:
+                break
+            walk.restart()
+        # Below the floor the penalty is flat, so a walk that starts there has nothing to lead it back.
+        walk.restart(min(starts)[1])
+        # With no uphill move in sight, the original gap is the only scale there is.
+        return temperature_for(uphill, self.acceptance) if uphill else walk.judge.outcome.problem.gap

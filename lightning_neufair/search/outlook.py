@@ -1,0 +1,78 @@
+"""The objective of the guided searches: the gap to expect on new rows, as a smooth function of soft counts."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_neufair.metrics import noise
+from lightning_neufair.metrics.counts import rate
+from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.search.base import Problem
+
+FEWEST_ROWS = 20  # A rate over fewer rows is mostly noise, and is not chased.
+SIGNIFICANCE = 0.05
+DRAWS = 32
+NOISE = 1.5
+SCORE_WORTH = 0.1
+
+
+def within_noise(counts: np.ndarray, criteria: Criteria) -> str | None:
+    """Say so if these counts could come from a fair model."""
+    chance = noise.p_value(counts, criteria, FEWEST_ROWS)
+    if chance <= SIGNIFICANCE:
+        return None
+    small = (criteria.selected_and_totals(counts)[1] < FEWEST_ROWS).any()
+    return (
+        f"its gap of {100 * criteria.gap(counts):.1f} points on the validation rows is within sampling noise "
+        f"(p = {chance:.2f}{f', without rates over fewer than {FEWEST_ROWS} rows' if small else ''}), so a repair "
+        "would fit that noise. More rows may show a real gap; guard=False searches anyway"
+    )
+
+
+class Outlook:
+    """Prices tables of positive decisions, shaped [group, label] or [group, label, candidate]."""
+
+    def __init__(self, problem: Problem, generator: torch.Generator) -> None:
+        self.criteria, self.floor = problem.criteria, problem.floor
+        self.headroom = 0.0  # The search aims this far above the floor, as a share of the original score.
+        self.original_score = max(problem.floor / problem.t, 1e-9)
+        self.totals = torch.from_numpy(problem.counts.sum(axis=2)).float().to(problem.evaluator.cells.device)
+        selected, totals = self.criteria.selected_and_totals(problem.counts)
+        fewest = FEWEST_ROWS if ((totals >= FEWEST_ROWS).sum(axis=1) > 1).any() else 1
+        self.terms = []
+        self.influence = torch.zeros_like(self.totals)  # How far one row's decision moves the objective.
+        for stratum, chosen, rows in zip(self.criteria.strata, selected, totals, strict=True):
+            groups = torch.from_numpy(np.flatnonzero(rows >= fewest))
+            if len(groups) < 2:
+                continue
+            pooled = (chosen.sum() + 1) / (rows.sum() + 2)
+            sizes = torch.from_numpy(rows)[groups].float()
+            draws = torch.randn(len(groups), DRAWS, generator=generator)
+            draws = draws / draws.square().mean(dim=1, keepdim=True).sqrt()
+            errors = NOISE * (float(pooled * (1 - pooled)) / sizes).sqrt()[:, None] * torch.cat([draws, -draws], dim=1)
+            self.terms.append((stratum, groups.to(self.totals.device), errors.to(self.totals.device)))
+            self.influence[groups] += (torch.tensor(stratum) / sizes[:, None]).to(self.totals.device)
+        self.influence += 1 / self.totals[:, 1].sum()
+
+    def _counts(self, positives: Tensor) -> Tensor:
+        totals = self.totals.view(*self.totals.shape, *[1] * (positives.ndim - 2))
+        return torch.stack([totals - positives, positives], dim=2)
+
+    def expected_gap(self, positives: Tensor) -> Tensor:
+        """The mean gap when each rate is disturbed by its sampling error, so that uncertain rates pull less."""
+        counts = self._counts(positives)
+        widths = []
+        for stratum, groups, errors in self.terms:
+            rates = rate(counts, groups, stratum)[..., None]
+            disturbed = rates + errors.view(len(groups), *[1] * (rates.ndim - 2), -1)
+            widths.append(disturbed.amax(dim=0) - disturbed.amin(dim=0))
+        return torch.stack(widths).amax(dim=0).mean(dim=-1)
+
+    def shortfall(self, positives: Tensor) -> Tensor:
+        """How far the held score is below the aim, as a share of the original score. Negative is above."""
+        return self.headroom + (self.floor - self.criteria.held(self._counts(positives))) / self.original_score  # type: ignore[no-any-return]
+
+    def price(self, smooth: Tensor, hard: Tensor, weight: float) -> Tensor:
+        """The expected gap, with a small reward for the held score and a graded penalty below its floor."""
+        shortfall = self.shortfall(hard)
+        return self.expected_gap(smooth) + SCORE_WORTH * (shortfall - self.headroom) + weight * shortfall.clamp(min=0)

@@ -1,0 +1,121 @@
+"""Gradient descent on continuous scales: the start of the guided search, and all of rescaling."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_neufair.evaluation.evaluator import NOT_DIFFERENTIABLE, gradient
+from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.search import outlook as objective
+from lightning_neufair.search.base import Candidate, Outcome, Problem, Search
+from lightning_neufair.search.focus import Focus, Tally
+from lightning_neufair.search.outlook import Outlook, within_noise
+
+STEPS_PER_FOCUS = 12
+DUAL_RATE = 5.0
+AUGMENT = 30.0
+HEADROOM = 0.001
+MOST_HEADROOM = 0.006
+MOMENTUM = 0.8
+EVEN = 0.5
+PULL = 0.0
+
+
+class GuardedSearch(Search):
+    """A search that aims at new rows: it takes extra rows, and leaves a gap within noise alone."""
+
+    uses_extra_data = True
+    guard: bool
+
+    def reason_to_stop(self, counts: np.ndarray, criteria: Criteria) -> str | None:
+        return super().reason_to_stop(counts, criteria) or (within_noise(counts, criteria) if self.guard else None)
+
+
+class Expedition:
+    """The state that the phases of one guided search share: the objective, the focus and the best mask."""
+
+    def __init__(self, problem: Problem, time_limit: float | None) -> None:
+        self.problem = problem
+        self.outcome = Outcome(problem, time_limit)
+        # Every rank draws the same moves, and its own rows.
+        self.generator = torch.Generator().manual_seed(problem.seed)
+        self._row_generator = torch.Generator().manual_seed(problem.seed + 1)
+        self.outlook = Outlook(problem, self.generator)
+        self.best_price = math.inf
+        self.best = Candidate(problem.evaluator.unmasked())
+        self.refocus(self.best, eligible=False)
+        self.best_price = self._exact_price()
+
+    def refocus(self, anchor: Candidate, eligible: bool) -> None:
+        """Score `anchor` on all rows. If it is `eligible` as an answer and the best so far, record it."""
+        self.focus = Focus(self.problem, self.outlook, anchor, self._row_generator)
+        if not eligible:
+            return
+        # Masks that are chosen on a sample tend to miss the floor narrowly, so each miss raises the aim.
+        missed = self.problem.criteria.held(self.focus.counts) < self.problem.floor
+        self.outlook.headroom = min(max(self.outlook.headroom * (1.5 if missed else 0.7), HEADROOM), MOST_HEADROOM)
+        if self.problem.is_improved_by(self.focus.counts) and self._exact_price() < self.best_price:
+            self.best, self.best_price = anchor, self._exact_price()
+            self.outcome.add(anchor, float(self.problem.criteria.gap(self.focus.counts)))
+
+    def price(self, tally: Tally, weight: float) -> Tensor:
+        return self.outlook.price(tally.smooth, tally.hard, weight)
+
+    def _exact_price(self) -> float:
+        return float(self.price(self.focus.exact, 0))
+
+
+class Relaxation:
+    """Adam on the scales and a shift of the margins, with an augmented Lagrangian for the floor."""
+
+    def __init__(self, expedition: Expedition, highest: float, shifting: bool) -> None:
+        self.expedition = expedition
+        self.highest = highest
+        scales = expedition.problem.evaluator.unmasked()
+        self.point = torch.cat([scales, scales.new_zeros(1)])
+        self.free = torch.ones_like(self.point, dtype=torch.bool)
+        self.free[-1] = shifting
+        self.multiplier = 0.0
+        self._shift_unit = float(expedition.focus.spread)
+        self._mean, self._square = torch.zeros(2, len(self.point), device=scales.device)
+        self._steps = 0
+
+    @property
+    def scales(self) -> Tensor:
+        return self.point[:-1]
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(self.scales.clone(), float(self.point[-1]) * self._shift_unit)
+
+    def descend(self, rate: float) -> Tally:
+        """Take one step. Return the tally from before it."""
+        expedition, outlook = self.expedition, self.expedition.outlook
+        with torch.enable_grad():
+            point = self.point.clone().requires_grad_()
+            tally = expedition.focus.tally((point[:-1], point[-1] * self._shift_unit))
+            # The values are the mixed and the hard counts; the slopes are those of the soft ones.
+            slope = tally.soft - tally.soft.detach()
+            shortfall = outlook.shortfall(tally.hard.detach() + slope)
+            violation = float(shortfall.detach())
+            weight = objective.SCORE_WORTH + max(0.0, self.multiplier + AUGMENT * violation)
+            loss = outlook.expected_gap(tally.smooth.detach() + slope) + weight * shortfall
+            (slopes,) = gradient(loss, [point])
+        slopes = expedition.problem.evaluator.team.sum(slopes).nan_to_num(0, 0, 0)
+        if not self._steps and not slopes[:-1].any():
+            raise ValueError(NOT_DIFFERENTIABLE)
+        self.multiplier = max(0.0, self.multiplier + DUAL_RATE * violation)
+
+        self._steps += 1
+        self._mean.lerp_(slopes, 1 - MOMENTUM)
+        self._square.lerp_(slopes.square(), max(0.05, 1 / self._steps))
+        size = self._square.sqrt()
+        # A floor under Adam's divisor keeps units that barely matter from drifting as fast as the rest.
+        size = size + EVEN * size[:-1].mean() + 1e-12
+        self.point -= rate * self.free * self._mean / (1 - MOMENTUM**self._steps) / size
+        self.point[:-1] += rate * PULL * self.free[:-1] * (1 - self.scales)
+        self.scales.clamp_(0, self.highest)
+        expedition.outcome.steps += 1
+        return Tally(tally.soft.detach(), tally.hard.detach())

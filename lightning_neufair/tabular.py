@@ -1,0 +1,141 @@
+"""A classifier that was trained on a table, with what it needs to score other tables."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lightning_neufair.audit import with_holdout
+from lightning_neufair.checkpoint import KEY, read_checkpoint, result_in
+from lightning_neufair.data.dataset import BATCH_ROWS, Dataset, Rows, Task, incomplete_rows
+from lightning_neufair.data.encoding import Inputs
+from lightning_neufair.data.outcomes import Groups
+from lightning_neufair.data.recipe import FileFormat, as_list
+from lightning_neufair.data.splits import TEST, TRAIN, VALIDATION
+from lightning_neufair.data.text import name_key
+from lightning_neufair.files import PathLike, save_tensors
+from lightning_neufair.metrics.scores import sigmoid
+from lightning_neufair.repair import Repair
+from lightning_neufair.result import RepairResult
+from lightning_neufair.rows.batches import Batches
+from lightning_neufair.settings import Settings
+from lightning_neufair.team import Team
+from lightning_neufair.training.classifier import Classifier
+from lightning_neufair.training.fit import restore
+
+log = logging.getLogger("lightning_neufair")
+
+TASK_KEY = "neufair_table"
+MODEL_FILE = "model.ckpt"
+SCORE, PREDICTION = "neufair_score", "neufair_prediction"
+
+
+def prepare_repair(model: Classifier, dataset: Dataset, **options: Any) -> Repair:
+    """Set up a search on the validation and training rows, with the test rows held out."""
+    groups = list(range(len(dataset.rows.group_names)))
+    settings = Settings(groups=groups, favorable=dataset.task.classes.favorable, scores="logits", **options)
+    validation, training, test = (dataset.batches(part) for part in (VALIDATION, TRAIN, TEST))
+    extra = training if settings.search.uses_extra_data else None
+    return Repair(settings.scorer(model), validation, extra, test, settings, Team())
+
+
+def described(result: RepairResult, dataset: Dataset) -> RepairResult:
+    """Put the table's own names into a result."""
+    task, names = dataset.task, list(dataset.rows.group_names)
+    about = {
+        "data": Path(task.recipe.path).name if task.recipe.path else task.recipe.name,
+        "data_checksum": task.checksum,
+        "labels": [f"{task.recipe.target} = {name}" for name in task.classes.names],
+        "protected": ", ".join(map(str, as_list(task.recipe.protected))),
+        "sees_protected": task.sees_protected,
+    }
+    return replace(
+        result,
+        searched=replace(result.searched, groups=[*names]),
+        holdout=result.holdout and replace(result.holdout, groups=[*names]),
+        notes=[*task.warnings, *result.notes],
+        provenance=result.provenance | about,
+    )
+
+
+@dataclass(frozen=True)
+class TableModel:
+    """A finished run's model. `TableModel.load(run).predict(frame)` scores a DataFrame."""
+
+    model: Classifier
+    task: Task
+    result: RepairResult
+    checkpoint: dict[str, Any]
+
+    @classmethod
+    def load(cls, run: PathLike) -> "TableModel":
+        """Load a run's folder, or its model.ckpt."""
+        path = Path(run) / MODEL_FILE if Path(run).is_dir() else Path(run)
+        if not path.is_file():
+            raise FileNotFoundError(f"There is no {path}. Name the folder of a finished run, which holds {MODEL_FILE}.")
+        checkpoint = read_checkpoint(path)
+        if TASK_KEY not in checkpoint or (result := result_in(checkpoint, path)) is None:
+            raise ValueError(
+                f"{path} has no record of a table and its repair. Use the {MODEL_FILE} that training wrote."
+            )
+        model = restore(checkpoint)
+        if not result.mask.is_applied(model):
+            raise ValueError(f"The weights in {path} are not the repaired ones that it records. Repair the run again.")
+        return cls(model, Task.from_record(checkpoint[TASK_KEY], path), result, checkpoint)
+
+    def save(self, path: PathLike) -> None:
+        records = {KEY: self.result.to_record(), TASK_KEY: self.task.to_record()}
+        # ModelCheckpoint's state points at another file.
+        kept = {key: value for key, value in self.checkpoint.items() if key != "callbacks"}
+        save_tensors(kept | {"state_dict": self.model.state_dict()} | records, path)
+
+    def predict(
+        self, table: pd.DataFrame, *, decimal: str | None = None, day_first: bool | None = None
+    ) -> pd.DataFrame:
+        """Return the table, in its order, with the score of the positive value and the predicted value added."""
+        return self.with_predictions(table, self.encode(table, FileFormat(decimal=decimal, day_first=day_first)))
+
+    def audit(self, table: pd.DataFrame, *, decimal: str | None = None, day_first: bool | None = None) -> RepairResult:
+        """Measure the repair on new rows that have the target and the protected columns. Nothing is searched."""
+        form = FileFormat(decimal=decimal, day_first=day_first)
+        return self.audit_encoded(table, self.encode(table, form), form, np.ones(len(table), dtype=bool))
+
+    def lacks_for_audit(self, table: pd.DataFrame) -> list[str]:
+        present = set(map(name_key, table.columns))
+        needed = [self.task.recipe.target, *as_list(self.task.recipe.protected)]
+        return [name for name in needed if name_key(name) not in present]
+
+    def encode(self, table: pd.DataFrame, form: FileFormat) -> Inputs:
+        if not isinstance(table, pd.DataFrame):
+            raise TypeError(f"Pass a pandas DataFrame, not a {type(table).__name__}.")
+        inputs, notes = self.task.encoding.encode(table.reset_index(drop=True), form)
+        for note in notes:
+            log.warning("%s", note)
+        return inputs
+
+    @torch.no_grad()
+    def with_predictions(self, table: pd.DataFrame, inputs: Inputs) -> pd.DataFrame:
+        if taken := [name for name in (SCORE, PREDICTION) if name in table.columns]:
+            raise ValueError(f"The table already has a column {taken[0]!r}. Rename or remove it first.")
+        logits = torch.cat([self.model(inputs[rows]) for rows in torch.arange(len(inputs)).split(BATCH_ROWS)]).numpy()
+        predictions = np.array(self.task.classes.names)[(logits > 0).astype(int)]
+        return table.assign(**{SCORE: sigmoid(logits), PREDICTION: predictions})
+
+    def audit_encoded(self, table: pd.DataFrame, inputs: Inputs, form: FileFormat, chosen: np.ndarray) -> RepairResult:
+        recipe = replace(self.task.recipe, decimal=form.decimal)
+        labels, groups = self.task.classes.labels(table, recipe), Groups.read(table, recipe, all_present=False)
+        chosen = chosen & (labels >= 0)
+        if len(set(groups.codes[chosen].tolist()) - {-1}) < 2:
+            raise ValueError("A report needs rows with a target from two groups or more. Add such rows.")
+        rows = Rows(inputs, torch.from_numpy(labels), torch.from_numpy(groups.codes), groups.names)
+        criteria = self.result.searched.criteria
+        settings = Settings(groups=range(len(groups.names)), scores="logits", **vars(criteria))
+        batches = Batches.collect(rows.batches(chosen), settings.memory, "The table")
+        result = with_holdout(self.result, settings.scorer(self.model), batches, settings, Team())
+        assert result.holdout is not None
+        holdout = replace(result.holdout, groups=[*groups.names])
+        return replace(result, holdout=holdout, notes=[*result.notes, *incomplete_rows(labels, groups)])

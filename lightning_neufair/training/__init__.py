@@ -1,0 +1,1 @@
+"""The classifier that the scripts train, and the moment regulariser."""

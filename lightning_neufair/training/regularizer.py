@@ -1,0 +1,162 @@
+"""Olfat and Mintz's moment regulariser."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_neufair.checks import check_number
+from lightning_neufair.metrics.counts import cell_of
+from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.rows.columns import MAX_GROUPS, GroupNumbering, group_key, read_group_indices, read_labels
+from lightning_neufair.rows.scores import ScoreReader
+
+MEMORY_ROWS = 1000  # The running moments forget at this rate, so that small batches are no noisier than large.
+AIM = 0.25  # The multipliers aim at this share of the tolerance, which leaves room for their own wandering.
+
+
+class MomentRegularizer(nn.Module):
+    """A penalty on differences between groups in the moments of the output: the mean of sigmoid(logit) ** m.
+
+    Add `regularizer(logits, labels, groups)` to the loss. It is an augmented Lagrangian whose multipliers rise
+    while it is in training mode, and are saved in the `state_dict`. A rate over no rows adds nothing.
+
+    Args:
+        metric: "equalized_odds", "equal_opportunity" or "demographic_parity".
+        num_groups: Groups are numbered from 0 to `num_groups - 1`.
+        groups: In place of that, the group values to compare. Other rows add nothing.
+        favorable: The label that is good for the person; equal opportunity compares the rows that have it.
+        orders: The powers m.
+        tolerance: The largest acceptable difference in a moment.
+        stiffness: The weight of the quadratic term.
+        dual_rate: How fast the multipliers rise, for each batch of 256 rows or more.
+        weights: One fixed, signed weight for each order. This gives the poster's own form, the weighted sum
+            of the means of sigmoid(logit) ** m * z, where z is +1 for the second of two groups (or for a
+            positive group value) and -1 for the first. Nothing is learnt then.
+    """
+
+    multipliers: Tensor
+    running: Tensor
+
+    def __init__(
+        self,
+        metric: str = "equalized_odds",
+        num_groups: int = 2,
+        *,
+        groups: Sequence[Any] | None = None,
+        favorable: int = 1,
+        orders: Sequence[int] = (1, 2),
+        tolerance: float = 0.01,
+        stiffness: float = 4.0,
+        dual_rate: float = 0.3,
+        weights: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__()
+        self.groups = None if groups is None else [group_key(group) for group in groups]
+        self.num_groups = num_groups if self.groups is None else len(self.groups)
+        check_number("The number of groups", self.num_groups, 2, MAX_GROUPS, whole=True)
+        for order in orders or [None]:
+            check_number("Each of orders", order, 1, 32, whole=True)
+        for name, value in {"tolerance": tolerance, "stiffness": stiffness, "dual_rate": dual_rate}.items():
+            check_number(name, value, 0)
+        if weights is not None and (len(weights) != len(orders) or self.num_groups != 2):
+            raise ValueError(f"weights needs two groups and one number for each of orders={list(orders)}.")
+        self.orders, self.weights = list(orders), None if weights is None else [float(each) for each in weights]
+        self.tolerance, self.stiffness, self.dual_rate = tolerance, stiffness, dual_rate
+        self.strata = np.array(Criteria(metric, favorable).strata, dtype=float)
+        shape = (len(self.strata), self.num_groups)
+        self.register_buffer("multipliers", torch.zeros(*shape, len(self.orders)))
+        self.register_buffer("running", torch.zeros(*shape, 1 + len(self.orders)))  # Rows, then sums of powers.
+
+    def forward(self, logits: Tensor, labels: Tensor, groups: Any) -> Tensor:
+        powers, cells = self._read(logits, labels, groups)
+        if self.weights is not None:
+            signs = np.outer([-1, 1, 0], self.strata.sum(axis=0)).reshape(-1, 1) * self.weights
+            return (powers * powers.new_tensor(signs)[cells]).sum() / max(len(powers), 1)
+
+        # The tables here are tiny, and NumPy handles them several times faster than torch.
+        sums, ranks = self._sums(powers, cells, across_ranks=self.training)
+        multipliers, seen = self.multipliers.numpy(force=True), sums
+        if self.training:
+            rows = sums[..., 0].sum()
+            seen = self.running.numpy(force=True) * np.exp(-rows / MEMORY_ROWS) + sums
+        differences = _differences(seen) * (sums[..., :1] > 0)
+        slack = AIM * self.tolerance / 2
+        excess = _shrink(differences, slack)
+        value = (multipliers * differences + self.stiffness / 2 * excess**2).sum()
+        pull = multipliers + self.stiffness * excess
+        if self.training and np.isfinite(seen).all():
+            rate = self.dual_rate * min(1, rows / 256)
+            self.multipliers.copy_(torch.from_numpy(_shrink(multipliers + rate * differences, rate * slack)))
+            self.running.copy_(torch.from_numpy(seen))
+
+        # The value uses the running moments, and the gradient flows through this batch's. DDP averages the
+        # ranks' gradients, where the sum is wanted.
+        by_group = _centred(pull, sums) / np.maximum(sums[..., :1], 1) * ranks
+        by_cell = np.zeros((self.num_groups + 1, 2, len(self.orders)))
+        by_cell[:-1] = np.einsum("sl,sgm->glm", self.strata, by_group)
+        linear = (powers * powers.new_tensor(by_cell.reshape(-1, len(self.orders)))[cells]).sum()
+        return linear + (value - linear.item())
+
+    @torch.no_grad()
+    def violation(self, logits: Tensor, labels: Tensor, groups: Any) -> float:
+        """The largest difference between two groups in any moment, on these rows."""
+        sums, _ = self._sums(*self._read(logits, labels, groups), across_ranks=False)
+        return float(np.ptp(_differences(sums), axis=1).max())
+
+    def selection_score(self, score: float | Tensor, violation: float) -> float:
+        """What a checkpoint should maximise: `score` where the tolerance is met, and otherwise the nearness to it."""
+        return float(score) if violation <= self.tolerance else -violation
+
+    def _read(self, logits: Tensor, labels: Tensor, groups: Any) -> tuple[Tensor, Tensor]:
+        chances = ScoreReader().margins(logits).sigmoid()
+        rows = len(chances)
+        if self.groups is not None and self.groups == list(range(self.num_groups)) and _is_index(groups):
+            indices = groups.masked_fill((groups < 0) | (groups > self.num_groups), self.num_groups)
+        elif self.groups is not None:
+            numbering = GroupNumbering()
+            numbers = numbering.read(groups, rows)
+            places = [self.groups.index(key) if key in self.groups else self.num_groups for key in numbering.numbers]
+            indices = torch.tensor(places, dtype=torch.long)[numbers]
+        elif self.weights is not None and isinstance(groups, Tensor):
+            indices = read_group_indices(groups.long().masked_fill(groups == -1, 0), rows, 2)
+        else:
+            indices = read_group_indices(groups, rows, self.num_groups)
+        cells = cell_of(indices.to(chances.device), read_labels(labels, rows).to(chances.device))
+        return chances[:, None] ** chances.new_tensor(self.orders), cells
+
+    def _sums(self, powers: Tensor, cells: Tensor, across_ranks: bool) -> tuple[np.ndarray, int]:
+        """Rows and sums of powers as [stratum, group, 1 + order], and how many ranks they cover."""
+        values = nn.functional.pad(powers.detach(), (1, 0), value=1)
+        sums = values.new_zeros(2 * self.num_groups + 2, values.shape[1]).index_add_(0, cells, values)
+        ranks = dist.get_world_size() if across_ranks and dist.is_available() and dist.is_initialized() else 1
+        if ranks > 1:
+            dist.all_reduce(sums)
+        by_cell = sums.numpy(force=True).reshape(-1, 2, values.shape[1])[:-1]
+        return np.einsum("sl,glm->sgm", self.strata, by_cell), ranks
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # The state follows the module's device but stays in float32, since bf16 would round its steps away.
+        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)  # type: ignore[no-any-return]
+
+
+def _is_index(groups: Any) -> bool:
+    return isinstance(groups, Tensor) and groups.ndim == 1 and groups.dtype == torch.long
+
+
+def _centred(values: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    """Subtract each stratum's mean over the groups that have rows; the others give zero."""
+    present = sums[..., :1] > 0
+    mean = (values * present).sum(axis=1, keepdims=True) / np.maximum(present.sum(axis=1, keepdims=True), 1)
+    return (values - mean) * present  # type: ignore[no-any-return]
+
+
+def _differences(sums: np.ndarray) -> np.ndarray:
+    return _centred(sums[..., 1:] / np.maximum(sums[..., :1], 1e-30), sums)
+
+
+def _shrink(values: np.ndarray, by: float) -> np.ndarray:
+    return np.sign(values) * np.maximum(np.abs(values) - by, 0)  # type: ignore[no-any-return]
