@@ -1,6 +1,7 @@
 """Measuring a model with and without its mask, by plain forward passes."""
 
 from dataclasses import replace
+from typing import Any
 
 from lightning_neufair.metrics.counts import tabulate
 from lightning_neufair.metrics.criteria import Criteria
@@ -15,7 +16,7 @@ from lightning_neufair.team import Team
 
 
 def compare(
-    before: ScoredRows, after: ScoredRows, criteria: Criteria, cut: float, baseline_cut: float, held_out: bool
+    before: ScoredRows, after: ScoredRows, criteria: Criteria, cut: float, baseline_cut: float, searched_counts: list[Any]
 ) -> Comparison:
     """Compare two scorings of the same rows. They are one object where the model was left alone."""
     (old, cells), (new, _) = before.gathered(), after.gathered()
@@ -26,7 +27,8 @@ def compare(
         criteria=criteria,
         quality=(score_quality(old + cut, labels), score_quality(new + cut, labels)),
         threshold_counts=tabulate(cells, len(groups), old > baseline_cut),
-        held_out=held_out,
+        # Searched rows that are passed again as a holdout give the very same table.
+        held_out=tabulate(cells, len(groups), old > 0).tolist() not in searched_counts,
         repaired=after is not before,
     )
 
@@ -46,5 +48,5 @@ def with_holdout(
                 after = before.rescored(scorer)
         finally:
             (mask.apply if was_applied else mask.undo)(model)
-    holdout = compare(before, after, settings.criteria, scorer.reader.cut, result.baseline_cut, held_out=True)
+    holdout = compare(before, after, settings.criteria, scorer.reader.cut, result.baseline_cut, result.provenance["searched_counts"])
     return replace(result, holdout=holdout)

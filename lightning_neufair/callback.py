@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_neufair.audit import with_holdout
-from lightning_neufair.checkpoint import KEY, result_in
+from lightning_neufair.checkpoint import KEY, UNAVERAGED, UNAVERAGED_ORIGINAL, result_in
 from lightning_neufair.checks import check_choice
 from lightning_neufair.fitting import loaders, processes, weights
 from lightning_neufair.masking.mask import NeuronMask, fingerprint
@@ -90,6 +90,10 @@ class NeuFairRepair(Callback):
         loaded = result_in(checkpoint, trainer.ckpt_path)
         if loaded and not (self.result and self.result.mask == loaded.mask):
             self._mailbox.put(loaded, trainer)
+        if trainer.state.fn == "fit" and UNAVERAGED_ORIGINAL in checkpoint and loaders.averaged_copies(trainer):
+            # WeightAveraging may read the checkpoint before this hook or after it.
+            checkpoint[UNAVERAGED] = checkpoint[UNAVERAGED_ORIGINAL]
+            pl_module.load_state_dict(checkpoint[UNAVERAGED])
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

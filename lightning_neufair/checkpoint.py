@@ -14,6 +14,9 @@ from lightning_neufair.masking.sites import plain_name
 from lightning_neufair.result import RepairResult
 
 KEY = "neufair"
+# WeightAveraging loads this entry into the module in place of `state_dict`, so it is repaired too. What it
+# held, the weights that training resumes from, moves to the second key.
+UNAVERAGED, UNAVERAGED_ORIGINAL = "current_model_state", "neufair_current_model_state"
 
 
 def read_checkpoint(path: PathLike) -> dict[str, Any]:
@@ -43,4 +46,10 @@ def write_checkpoint(checkpoint: Mapping[str, Any], model: nn.Module, result: Re
         if isinstance(value, Tensor) and (key in state or plain_name(key).rpartition(".")[0] in result.mask.layers):
             state[key] = value.cpu()
     contents = {key: value for key, value in checkpoint.items() if key != KEY} | {"state_dict": state}
-    save_tensors(contents | {KEY: result.to_record()} if result.repaired else contents, path)
+    if UNAVERAGED_ORIGINAL in contents:
+        contents[UNAVERAGED] = contents.pop(UNAVERAGED_ORIGINAL)
+    if result.repaired:
+        contents[KEY] = result.to_record()
+        if UNAVERAGED in contents:
+            contents[UNAVERAGED_ORIGINAL], contents[UNAVERAGED] = contents[UNAVERAGED], state
+    save_tensors(contents, path)

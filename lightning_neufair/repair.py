@@ -102,8 +102,6 @@ class Repair:
         self.scorer, self.model, self.settings, self.team = scorer, scorer.model, settings, team
         self.notes: list[str] = []
         self._extra_data = extra_data
-        if holdout is not None and (holdout is data or holdout is extra_data):
-            raise ValueError("holdout is the same object as the searched data. Pass rows that are kept out of both.")
         with evaluating(self.model):
             batches = self._collect(data, "data")
             self.layout = team.gather(find_layout(self.scorer, batches[0], settings.layers))[0]
@@ -117,14 +115,15 @@ class Repair:
     def run(self, search: Search | None) -> RepairResult:
         """Leave the model repaired by `search`, or else as it is. With None, only measure it."""
         with evaluating(self.model), _frozen(self.model):
-            reason = search.reason_to_stop(self.counts, self.settings.criteria) if search else "no search was asked for"
+            parts = self._searched_parts if search and search.uses_extra_data else [self.rows]
+            if search and self._extra_data is not None and not search.uses_extra_data:
+                self.notes.append(f"The extra rows were not searched: `{search.name}` uses the validation rows only.")
+            self._searched_counts = [part.counts() for part in parts]
+            counts = np.sum(self._searched_counts, axis=0)
+            reason = search.reason_to_stop(counts, self.settings.criteria) if search else "no search was asked for"
             if reason or not search:
                 return self._result(search, NeuronMask.empty(self.model), self.rows, None, reason)
-            parts = self._searched_parts if search.uses_extra_data else [self.rows]
-            if self._extra_data is not None and not search.uses_extra_data:
-                self.notes.append(f"The extra rows were not searched: `{search.name}` uses the validation rows only.")
             evaluator = Evaluator.build(self.scorer, self.layout, parts, self.settings.memory)
-            counts = np.sum([part.counts() for part in parts], axis=0)
             can_shift = all(self.team.gather(self._bias_shifts_margins(evaluator)))
             problem = Problem(evaluator, self.settings.criteria, counts, search.t, self.settings.seed, can_shift)
             return self._adopt_best(search, search.run(problem), parts)
@@ -161,15 +160,15 @@ class Repair:
         criteria, cut = self.settings.criteria, self.scorer.reader.cut
         margins, cells = self.rows.gathered()
         baseline = best_threshold(margins, cells, len(self.rows.groups), criteria, (search or self.settings.search).t)
-        holdout = None
+        holdout, searched_counts = None, [counts.tolist() for counts in self._searched_counts]
         if self.holdout is not None:
             holdout_after = self.holdout if reason else self.holdout.rescored(self.scorer)
-            holdout = compare(self.holdout, holdout_after, criteria, cut, baseline, held_out=True)
+            holdout = compare(self.holdout, holdout_after, criteria, cut, baseline, searched_counts)
         return RepairResult(
             repaired=reason is None,
             reason=reason,
             mask=mask,
-            searched=compare(self.rows, after, criteria, cut, baseline, held_out=False),
+            searched=compare(self.rows, after, criteria, cut, baseline, searched_counts),
             holdout=holdout,
             steps=outcome.steps if outcome else 0,
             seconds=time.perf_counter() - self.started,
@@ -181,8 +180,8 @@ class Repair:
                 "seed": self.settings.seed,
                 "scores": self.settings.reader.kind or "logits",
                 "threshold": float(self.settings.reader.threshold),
-                "searched_rows": int(outcome.problem.counts.sum() if outcome else self.counts.sum()),
-                "searched_gap": outcome.problem.gap if outcome else float(criteria.gap(self.counts)),
+                "searched_rows": int(np.sum(self._searched_counts)),
+                "searched_counts": searched_counts,
                 "rows_checksum": self.rows.checksum,
                 "versions": _versions(),
             },

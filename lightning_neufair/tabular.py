@@ -97,19 +97,19 @@ class TableModel:
         self, table: pd.DataFrame, *, decimal: str | None = None, day_first: bool | None = None
     ) -> pd.DataFrame:
         """Return the table, in its order, with the score of the positive value and the predicted value added."""
-        return self.with_predictions(table, self.encode(table, FileFormat(decimal=decimal, day_first=day_first)))
+        return self.with_predictions(table, self._encode(table, FileFormat(decimal=decimal, day_first=day_first)))
 
     def audit(self, table: pd.DataFrame, *, decimal: str | None = None, day_first: bool | None = None) -> RepairResult:
         """Measure the repair on new rows that have the target and the protected columns. Nothing is searched."""
         form = FileFormat(decimal=decimal, day_first=day_first)
-        return self.audit_encoded(table, self.encode(table, form), form, np.ones(len(table), dtype=bool))
+        return self.audit_encoded(table, self._encode(table, form), form, np.ones(len(table), dtype=bool))
 
     def lacks_for_audit(self, table: pd.DataFrame) -> list[str]:
         present = set(map(name_key, table.columns))
         needed = [self.task.recipe.target, *as_list(self.task.recipe.protected)]
         return [name for name in needed if name_key(name) not in present]
 
-    def encode(self, table: pd.DataFrame, form: FileFormat) -> Inputs:
+    def _encode(self, table: pd.DataFrame, form: FileFormat) -> Inputs:
         if not isinstance(table, pd.DataFrame):
             raise TypeError(f"Pass a pandas DataFrame, not a {type(table).__name__}.")
         inputs, notes = self.task.encoding.encode(table.reset_index(drop=True), form)

@@ -14,6 +14,8 @@ from lightning_neufair.cli import runs
 from lightning_neufair.cli.config import RepairConfig, SearchConfig, TrainConfig
 from lightning_neufair.cli.overview import overview
 from lightning_neufair.data.dataset import Dataset
+from lightning_neufair.data.splits import VALIDATION
+from lightning_neufair.repair import check_batch
 from lightning_neufair.report.text import summary
 from lightning_neufair.search.annealing import RandomWalk, SimulatedAnnealing
 from lightning_neufair.search.base import Search
@@ -37,14 +39,16 @@ def train(options: TrainConfig, folder: Path) -> None:
     if is_first_rank:
         runs.check_unused(folder)
     search = build_search(options.search, options.dataset.max_dropped, options.frontier)
-    repair_options = {"metric": options.metric, "hold": options.hold, "layers": options.layers, "seed": options.seed}
-    Settings(**repair_options)
+    repair_options: dict[str, Any] = {"metric": options.metric, "hold": options.hold, "layers": options.layers, "seed": options.seed}
+    settings = Settings(**repair_options)
     regularizer = _regularizer_options(options)
     _check_trainer_options(options.trainer)
 
     dataset = Dataset.build(options.dataset, options.seed)
     if is_first_rank:
         print(overview(dataset), flush=True)
+    untrained = Classifier(dataset.task.encoding.width, options.model.hidden).eval()
+    check_batch(settings.scorer(untrained), dataset.batches(VALIDATION)[0], settings)
     if regularizer is not None:
         regularizer |= {
             "groups": list(range(len(dataset.rows.group_names))),
@@ -59,7 +63,7 @@ def train(options: TrainConfig, folder: Path) -> None:
     print(trained.selection, flush=True)
     # A search that fails or is interrupted must leave the training in a form that repair.py can take.
     unrepaired = folder / UNREPAIRED_FILE
-    measured = prepare_repair(trained.model, dataset, **repair_options | {"layers": None}).run(None)
+    measured = prepare_repair(trained.model, dataset, **repair_options).run(None)
     TableModel(trained.model, dataset.task, described(measured, dataset), trained.checkpoint).save(unrepaired)
     try:
         _repair_and_write(trained.model, trained.checkpoint, dataset, search, repair_options, options, folder)
@@ -74,7 +78,7 @@ def repair(options: RepairConfig, folder: Path) -> None:
     earlier = TableModel.load(source)
     task, criteria = earlier.task, earlier.result.searched.criteria
     search = build_search(options.search, task.recipe.max_dropped, options.frontier)
-    repair_options = {
+    repair_options: dict[str, Any] = {
         "metric": options.metric or criteria.metric,
         "hold": options.hold or criteria.hold,
         "layers": options.layers,

@@ -35,7 +35,9 @@ def predict(options: PredictConfig) -> None:
         )
 
     table = read_table(source, options, model.task.encoding.names)
-    inputs = model.encode(table, options)
+    inputs, notes = model.task.encoding.encode(table, options)
+    for note in notes:
+        print(wrap(note))
     scored = model.with_predictions(table, inputs)
     write_table(scored, output)
     decided = "; ".join(f"{value} {size:,}" for value, size in scored[PREDICTION].value_counts().sort_index().items())

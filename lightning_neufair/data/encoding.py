@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_neufair.checks import listing
 from lightning_neufair.data import dates
-from lightning_neufair.data.numbers import NumberReader, is_native
+from lightning_neufair.data.numbers import CURRENCY, NumberReader, common_unit, is_native
 from lightning_neufair.data.recipe import FileFormat
 from lightning_neufair.data.text import Categories, find_column, value_key
 
@@ -94,11 +94,13 @@ class Encoding:
         position = 0
         for quantity in self.quantities:
             column = found[quantity.name]
-            values = (
-                _read_date(quantity, column, form)
-                if quantity.is_date
-                else numbers.read(quantity.name, quantity.spelling)
-            )
+            if quantity.is_date:
+                values = _read_date(quantity, column, form)
+            else:
+                unit = quantity.spelling or common_unit(numbers.samples.get(quantity.name, ()))
+                values = numbers.read(quantity.name, unit)
+                if unit != quantity.spelling and unit not in CURRENCY:
+                    notes.append(f"{quantity.name}: the unit {unit!r} is ignored. Check that training used the same.")
             notes += _quantity_notes(quantity, column, values)
             dense[:, position] = np.nan_to_num(
                 (values.clip(quantity.low, quantity.high) - quantity.mean) / quantity.scale

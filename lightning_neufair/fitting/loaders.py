@@ -66,7 +66,7 @@ def validation_loader(trainer: Any, choice: Choice) -> Loader:
     else:
         loader = choose(loop._combined_loader, choice, "val_dataloader")
         loader = loader._replace(limit=loop._max_batches[loader.position])
-    if isinstance(loader.batches, Iterator) and loader.limit == float("inf"):
+    if isinstance(loader.batches, Iterator) and (has_length(loader.batches) or loader.limit == float("inf")):
         raise ValueError(
             "The validation data is an iterator, which validation uses up before the repair can read it. "
             "Pass a DataLoader, or for an endless stream set limit_val_batches."

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_neufair.checkpoint import KEY, read_checkpoint, result_in, write_checkpoint
+from lightning_neufair.checkpoint import KEY, UNAVERAGED, UNAVERAGED_ORIGINAL, read_checkpoint, result_in, write_checkpoint
 from lightning_neufair.files import read_tensors
 from lightning_neufair.fitting.loaders import averaged_copies
 from lightning_neufair.result import RepairResult
 from lightning_neufair.team import Team
 
-TRAINING_STATE = ("optimizer_states", "lr_schedulers", "loops", "callbacks", "current_model_state", "averaging_state")
+TRAINING_STATE = ("optimizer_states", "lr_schedulers", "loops", "callbacks", "averaging_state", UNAVERAGED, UNAVERAGED_ORIGINAL)
 
 
 def _hyperparameters(trainer: Any) -> io.BytesIO:

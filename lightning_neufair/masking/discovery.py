@@ -95,7 +95,7 @@ def _call_or_obstacle(layer: Any, calls: int, owners: Counter[int], trace: Trace
         return f"is called {calls} times in a forward pass" if calls else "is never called, so a mask has no effect"
     slot = trace.slot_of(layer.weight)
     users = structure.users[slot] if slot is not None else []
-    users = [user for user in users if user.name in LAYER_CALLS or user.inputs[0] == slot]
+    users = [user for user in users if user.name not in ("to", "type_as") or user.inputs[0] == slot]
     if not users:
         return "has no effect on the scores"
     if len(users) > 1 or users[0].name not in LAYER_CALLS or users[0].inputs[1] != slot:

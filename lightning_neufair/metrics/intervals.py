@@ -86,39 +86,41 @@ def score_intervals(joint: np.ndarray, kind: int) -> Intervals:
     )
 
 
-def _gap_errors(counts: np.ndarray, draws: np.ndarray, lowest: float, criteria: Criteria) -> np.ndarray:
-    """Simulate the error of a measured gap, as [2, draw]: if the truth is as seen, and if it is `lowest`."""
-    selected, totals = criteria.selected_and_totals(counts)
-    rates = selected / totals
-    drawn = np.divide(*criteria.selected_and_totals(draws))
-    noise = drawn - drawn.mean(axis=-1, keepdims=True)
-    seen = criteria.gap(counts)
-    errors = []
-    for truth in (seen, lowest):
-        noisy = rates[..., None] * (truth / seen if seen else 0) + noise
-        # A table of shares, one stratum at a time, lets `gap` stay the only definition of a gap.
-        shares = np.zeros((len(counts), 2, 2, *noisy[:, 0].shape))
-        shares[:-1, 1, 1] = noisy.swapaxes(0, 1)
-        shares[:-1, 1, 0] = 1 - shares[:-1, 1, 1]
-        errors.append(np.fmax.reduce(table.gap(shares, [(0, 1)]), axis=0) - truth)
-    return np.array(errors)
+def _most_that_gap_rises(joint: np.ndarray) -> float:
+    """An upper bound on the second gap minus the first, from joint[stratum, group, first, second].
 
-
-@np.errstate(invalid="ignore")
-def gap_intervals(joint: np.ndarray, criteria: Criteria) -> Intervals:
-    """Intervals for the gap before and after, and for its change, paired over the same rows.
-
-    A measured gap's bias depends on the true gap. So the change's error is simulated twice, with both gaps
-    as seen and with both at their lower bounds, and the interval allows for either.
+    The first gap is at least any one difference between two groups. So each difference of the second model is
+    set against the same difference of the first, which cancels most of the noise, and against the first's
+    largest. Choosing the largest, and the tighter of the two bounds, shares out the error rate. Taking the
+    worst over the second model's differences does not, as only the truly largest needs to be covered.
     """
-    draws = _redraw(joint)
-    before, after = joint.sum(3), joint.sum(2)
-    before_interval, after_interval = gap_interval(before, criteria), gap_interval(after, criteria)
-    if not criteria.is_defined(before):
-        return Intervals(before_interval, after_interval, Interval(np.nan, np.nan))
-    errors = _gap_errors(after, draws.sum(2), after_interval.low, criteria)
-    errors -= _gap_errors(before, draws.sum(3), before_interval.low, criteria)
-    low, high = np.quantile(errors, [TAIL, 1 - TAIL], axis=1)
-    change = criteria.gap(after) - criteria.gap(before)
-    bounds = np.clip([change - max(high.max(), 0), change - min(low.min(), 0)], -1, 1)
-    return Intervals(before_interval, after_interval, Interval(*bounds.tolist()))
+    totals = joint.sum(axis=(2, 3))
+    first, second = joint[:, :, 1].sum(axis=-1) / totals, joint[..., 1].sum(axis=-1) / totals
+    shares = (joint + 0.5) / (totals[..., None, None] + 2)  # So that an outcome never seen is not impossible.
+    old, new = shares[:, :, 1].sum(axis=-1), shares[..., 1].sum(axis=-1)
+    old_variance, new_variance = old * (1 - old) / totals, new * (1 - new) / totals
+    covariance = (shares[..., 1, 1] - old * new) / totals
+
+    def pairwise(values: np.ndarray, sign: int) -> np.ndarray:
+        return values[:, :, None] + sign * values[:, None, :]
+
+    was, now = pairwise(first, -1), pairwise(second, -1)
+    pairs = ~np.isnan(was) & ~np.eye(totals.shape[1], dtype=bool)
+    stratum, higher, lower = largest = np.unravel_index(np.where(pairs, was, -1).argmax(), was.shape)
+    shared = np.zeros_like(covariance)
+    shared[stratum, [higher, lower]] = covariance[stratum, [higher, lower]] * [1, -1]
+    z_same, z_largest = (NormalDist().inv_cdf(1 - tail) for tail in (TAIL / 2, TAIL / pairs.sum()))
+    same = now - was + z_same * np.sqrt(pairwise(old_variance + new_variance - 2 * covariance, 1))
+    variance = pairwise(new_variance, 1) + pairwise(old_variance, 1)[largest] - 2 * pairwise(shared, -1)
+    return float(np.minimum(same, now - was[largest] + z_largest * np.sqrt(variance))[pairs].max())
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def gap_intervals(joint: np.ndarray, criteria: Criteria) -> Intervals:
+    """Intervals for the gap before and after, and for its change, paired over the same rows."""
+    before, after = gap_interval(joint.sum(3), criteria), gap_interval(joint.sum(2), criteria)
+    if not criteria.is_defined(joint.sum(3)):
+        return Intervals(before, after, Interval(np.nan, np.nan))
+    by_stratum = np.einsum("sl,glba->sgba", criteria.strata, joint[:-1])
+    low, high = -_most_that_gap_rises(by_stratum.swapaxes(2, 3)), _most_that_gap_rises(by_stratum)
+    return Intervals(before, after, Interval(max(low, -1.0), min(high, 1.0)))

@@ -64,7 +64,7 @@ def logged_metrics(result: "RepairResult") -> dict[str, float]:
     """Scalars for loggers, held-out ones first. Each name says which rows it is from."""
     metrics = {}
     for rows, comparison in (("holdout", result.holdout), ("searched", result.searched)):
-        for name in ("gap", "f1", "accuracy") if comparison else ():
+        for name in ("gap", "f1", "accuracy") if comparison and comparison.held_out == (rows == "holdout") else ():
             for moment in ("before", "after"):
                 metrics[f"neufair/{rows}_{name}_{moment}"] = getattr(getattr(comparison, moment), name)
     return metrics | {"neufair/repaired": float(result.repaired), "neufair/dropped": float(result.mask.num_dropped)}

@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from lightning_neufair.metrics.figures import Comparison
 from lightning_neufair.metrics.intervals import rate_interval
-from lightning_neufair.report.words import group_name
+from lightning_neufair.report.words import group_name, printable
 
 if TYPE_CHECKING:
     from lightning_neufair.result import RepairResult
@@ -43,7 +44,7 @@ def rates_plot(rows: Comparison) -> Figure:
                 low, high = rate_interval(selected, totals)
                 axes.hlines(places, 100 * low, 100 * high, color=colour)
         axes.set_xlabel(f"{RATE_TITLES[stratum]} (%)")
-    names = [name if len(name := group_name(rows.groups[group])) <= 26 else f"{name[:25]}…" for group in shown]
+    names = [name if len(name := printable(group_name(rows.groups[group]))) <= 26 else f"{name[:25]}…" for group in shown]
     panels[0].set_yticks(range(len(shown)), names, parse_math=False)
     panels[0].set_ylim(len(shown) - 0.5, -0.5)
     panels[-1].legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 0.97))
@@ -64,8 +65,9 @@ def calibration_plot(rows: Comparison) -> Figure:
 
 def progress_plot(result: "RepairResult") -> Figure:
     figure, (axes,) = _panels(1, 4.4, 3.2)
+    original = result.searched.criteria.gap(np.sum(result.provenance["searched_counts"], axis=0))
     steps = [0, *(milestone.step for milestone in result.history), result.steps]
-    gaps = [100 * gap for gap in (result.provenance["searched_gap"], *(milestone.gap for milestone in result.history))]
+    gaps = [100 * gap for gap in (original, *(milestone.gap for milestone in result.history))]
     axes.step(steps, [*gaps, gaps[-1]], where="post", color=AFTER)
     axes.set(xlabel="Step", ylabel="Best mask's gap (points)", ylim=(0, None))
     return figure

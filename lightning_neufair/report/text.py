@@ -7,7 +7,7 @@ from tabulate import tabulate
 
 from lightning_neufair.metrics.criteria import SCORE_TITLES
 from lightning_neufair.metrics.figures import Comparison
-from lightning_neufair.report.words import cautions, decimal, points, verdict, with_interval
+from lightning_neufair.report.words import cautions, decimal, points, printable, verdict, with_interval
 
 if TYPE_CHECKING:
     from lightning_neufair.result import RepairResult
@@ -36,15 +36,13 @@ def _block(rows: Comparison, title: str) -> list[list[str]]:
 
 
 def wrap(text: str) -> str:
-    """Wrap a sentence, with any control characters from users' values made visible."""
-    indent = "    " if text.startswith(" ") else ""
-    return textwrap.fill(
-        "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text), WIDTH, subsequent_indent=indent
-    )
+    return textwrap.fill(printable(text), WIDTH, subsequent_indent="    " if text.startswith(" ") else "")
 
 
 def summary(result: "RepairResult") -> str:
-    lines = _block(result.holdout, "test (held out)") if result.holdout else []
+    lines = []
+    if result.holdout:
+        lines += _block(result.holdout, "test (held out)" if result.holdout.held_out else "test (also searched)")
     lines += _block(result.searched, "validation (searched)")
     table = tabulate(
         lines, ["rows", "[95% interval]", "before", "after", "change", "noise floor"], disable_numparse=True

@@ -35,6 +35,11 @@ def group_name(group: Hashable) -> str:
     return " & ".join(map(str, group)) if isinstance(group, tuple) else str(group)
 
 
+def printable(text: str) -> str:
+    """Make the control characters in users' values visible."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def action(result: "RepairResult") -> str:
     if not result.repaired:
         return f"The model is not repaired: {result.reason}."

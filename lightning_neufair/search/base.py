@@ -110,7 +110,7 @@ class Search(ABC):
             raise TypeError(f"guard must be True or False, not {settings['guard']!r}.")
 
     def reason_to_stop(self, counts: np.ndarray, criteria: Criteria) -> str | None:
-        """Say why a model with these counts on the validation rows should be left alone, if it should."""
+        """Say why a model with these counts on the searched rows should be left alone, if it should."""
         return "the gap is already zero on the searched rows" if criteria.gap(counts) == 0 else None
 
     @abstractmethod

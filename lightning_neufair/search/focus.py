@@ -9,8 +9,8 @@ from torch import Tensor
 from lightning_neufair.search.base import Candidate, Problem
 from lightning_neufair.search.outlook import Outlook
 
-WIDTH = 0.15  # Of the sigmoid that smooths decisions, as a share of the margins' mean size.
-SOFT_SHARE = 0.5
+WIDTH = 0.25  # Of the sigmoid that smooths decisions, as a share of the margins' mean size.
+SOFT_SHARE = 0.8
 # The sample holds about this many multiply-adds, within these numbers of rows.
 SAMPLE_WORK = 2e8
 SAMPLE_ROWS = (4_000, 16_000)

@@ -13,9 +13,9 @@ from lightning_neufair.search.relaxation import Expedition, GuardedSearch, Relax
 from lightning_neufair.search.screen import Screen
 
 DEFAULT_STEPS = 240
-RELAXED_SHARE = 0.5
+RELAXED_SHARE = 0.6
 UNROUNDED_SHARE = 0.4
-RATE = 0.1
+RATE = 0.15
 STEPS_PER_SCREEN = 8
 STEPS_PER_FOCUS = 24
 TEMPERATURE = 0.002

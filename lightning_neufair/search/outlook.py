@@ -12,8 +12,8 @@ from lightning_neufair.search.base import Problem
 FEWEST_ROWS = 20  # A rate over fewer rows is mostly noise, and is not chased.
 SIGNIFICANCE = 0.05
 DRAWS = 32
-NOISE = 1.5
-SCORE_WORTH = 0.1
+NOISE = 2.0
+SCORE_WORTH = 0.05
 
 
 def within_noise(counts: np.ndarray, criteria: Criteria) -> str | None:
@@ -23,7 +23,7 @@ def within_noise(counts: np.ndarray, criteria: Criteria) -> str | None:
         return None
     small = (criteria.selected_and_totals(counts)[1] < FEWEST_ROWS).any()
     return (
-        f"its gap of {100 * criteria.gap(counts):.1f} points on the validation rows is within sampling noise "
+        f"its gap of {100 * criteria.gap(counts):.1f} points on {counts.sum():,} searched rows is within sampling noise "
         f"(p = {chance:.2f}{f', without rates over fewer than {FEWEST_ROWS} rows' if small else ''}), so a repair "
         "would fit that noise. More rows may show a real gap; guard=False searches anyway"
     )

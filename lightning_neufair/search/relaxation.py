@@ -20,7 +20,7 @@ HEADROOM = 0.001
 MOST_HEADROOM = 0.006
 MOMENTUM = 0.8
 EVEN = 0.5
-PULL = 0.0
+PULL = 0.05
 
 
 class GuardedSearch(Search):

@@ -83,7 +83,8 @@ class MomentRegularizer(nn.Module):
         if self.training:
             rows = sums[..., 0].sum()
             seen = self.running.numpy(force=True) * np.exp(-rows / MEMORY_ROWS) + sums
-        differences = _differences(seen) * (sums[..., :1] > 0)
+        present = sums[..., :1] > 0
+        differences = _differences(seen) * present * (present.sum(axis=1, keepdims=True) > 1)
         slack = AIM * self.tolerance / 2
         excess = _shrink(differences, slack)
         value = (multipliers * differences + self.stiffness / 2 * excess**2).sum()

@@ -1,0 +1,218 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from fairlearn.metrics import equalized_odds_difference
+from sklearn.metrics import f1_score
+
+import lightning_neufair as nf
+from lightning_neufair.training.classifier import Classifier
+from support import LOANS, ROOT, loans, python, same_weights
+
+QUICK = "search.steps=40"
+
+
+def report(run):
+    return json.loads(Path(run, "report.json").read_text())
+
+
+def state(run):
+    return torch.load(Path(run, "model.ckpt"), weights_only=True)["state_dict"]
+
+
+@pytest.fixture
+def run(command):
+    loans(3000).to_csv("loans.csv", index=False)
+    command("train", *LOANS, QUICK, "hydra.run.dir=runs/first")
+    return "runs/first"
+
+
+def test_the_scripts_train_and_repair_adult_without_a_download_or_noise(monkeypatch):
+    monkeypatch.delenv("NEUFAIR_DATA", raising=False)
+    trained = python(ROOT / "train.py", "trainer.max_epochs=2", "search=none")
+    repaired = python(ROOT / "repair.py", "search=sa", "search.p=3.0", "search.steps=500")
+    first, second = sorted(Path("runs").iterdir())
+    assert trained.stderr == repaired.stderr == ""
+    assert "Female 10,771" in trained.stdout
+    assert all(text in repaired.stdout for text in (str(first), "test (held out)", str(second / "report.html")))
+    assert report(first)["test"]["after"] == report(first)["test"]["before"] == report(second)["test"]["before"]
+    assert (report(first)["repaired"], report(second)["repaired"]) == (False, True)
+    assert report(second)["provenance"]["search"]["max_dropped"] == 50
+    model = Classifier.load_from_checkpoint(second / "model.ckpt", weights_only=True)
+    nf.load_result(second / "model.ckpt").mask.undo(model)
+    assert same_weights(model, state(first))
+
+
+def test_help_imports_no_torch():
+    for script in ("train.py", "repair.py"):
+        done = python("-X", "importtime", ROOT / script, "--help")
+        assert "search" in done.stdout
+        assert " torch" not in done.stderr
+
+
+@pytest.mark.skipif("NEUFAIR_DATA" not in os.environ, reason="needs the benchmark files")
+@pytest.mark.parametrize(
+    ("arguments", "rows", "favorable"),
+    [
+        (["dataset=adult", "dataset.protected=[sex,race]"], 32_561, 1),
+        (["dataset=bank"], 45_211, 1),
+        (["dataset=compas", "dataset.protected=race"], 7214, 0),
+        (["dataset=compas_paper", "optimizer=paper"], 7214, 0),
+        (["dataset=default"], 30_000, 0),
+        (["dataset=meps", "optimizer=paper"], 15_675, 1),
+        (["dataset=wine", "model=poster_one"], 6497, 1),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) else "",
+)
+def test_every_dataset_trains_and_is_repaired(command, arguments, rows, favorable):
+    printed = command("train", *arguments, "trainer.max_epochs=2", QUICK, "search.guard=false", "hydra.run.dir=out")
+    assert f"Read {rows:,} rows" in printed
+    assert ("'is_recid' alone predicts" in printed) == ("dataset=compas_paper" in arguments)
+    assert report("out")["favorable"] == favorable
+    assert report("out")["test"]["before"]["auc"] > 0.65
+
+
+def test_repairing_again_starts_from_the_unrepaired_weights_of_the_latest_finished_run(command, run):
+    Path("runs/half").mkdir()
+    shutil.copy(Path(run, "model.ckpt"), "runs/half")
+    assert run in command("repair", QUICK, "hydra.run.dir=again")
+    assert report(run)["repaired"]
+    assert same_weights(state("again"), state(run))
+    for search in ("rescale", "sa", "rw", "single", "exhaustive"):
+        budget = "search.max_dropped=2" if search == "exhaustive" else QUICK
+        command("repair", "run=again", f"search={search}", budget, "search.p=3.0", f"hydra.run.dir={search}")
+        assert report(search)["test"]["before"] == report(run)["test"]["before"]
+
+
+def test_one_seed_gives_one_run(command, run):
+    command("train", *LOANS, QUICK, "hydra.run.dir=same")
+    command("train", *LOANS, QUICK, "seed=1", "hydra.run.dir=other")
+    assert same_weights(state("same"), state(run))
+    assert Path("other/split.csv").read_text() != Path(run, "split.csv").read_text()
+
+
+def test_a_changed_data_file_is_noticed_and_a_moved_one_can_be_named(command, run):
+    Path("loans.csv").rename("moved.csv")
+    loans(3000).sample(frac=1, random_state=0).to_csv("loans.csv", index=False)
+    with pytest.raises(SystemExit, match="has changed"):
+        command("repair")
+    command("repair", "data=moved.csv", "search=none", "hydra.run.dir=again")
+    assert report("again")["test"]["before"] == report(run)["test"]["before"]
+
+
+def test_the_frontier(command, run):
+    assert "validation rows" in command("repair", QUICK, "frontier=[0.98,0.9]", "hydra.run.dir=out")
+    assert pd.read_csv("out/frontier.csv")["t"].tolist() == [0.98, 0.9]
+    assert Path("out/frontier.png").stat().st_size
+    assert nf.NeuronMask.load("out/frontier-t0.98.mask") == nf.load_result(Path(run, "model.ckpt")).mask
+
+
+def test_a_failed_search_keeps_the_training(command):
+    loans().to_csv("loans.csv", index=False)
+    with pytest.raises(SystemExit, match="cannot finish.*run=out/unrepaired.ckpt"):
+        command("train", *LOANS, "search=exhaustive", "hydra.run.dir=out")
+    command("repair", "run=out/unrepaired.ckpt", QUICK, "hydra.run.dir=again")
+    assert report("again")["repaired"]
+
+
+def test_a_regulariser_lowers_the_gap_and_says_which_epoch_was_kept(command):
+    loans(4000).to_csv("loans.csv", index=False)
+    options = [*LOANS, "metric=demographic_parity", "search=none", "trainer.max_epochs=12"]
+    command("train", *options, "hydra.run.dir=plain")
+    assert "tolerance" in command("train", *options, "regularizer=moments", "hydra.run.dir=fair")
+    assert report("fair")["test"]["after"]["gap"] < report("plain")["test"]["after"]["gap"] / 2
+    assert state("fair")["regularizer.multipliers"].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("train", ["search.p=abc"], "search.p.*abc"),
+        ("train", ["+search.stepz=3"], "Did you mean 'steps'"),
+        ("train", ["search.t=2"], "t .* from"),
+        ("train", ["metric=odds"], "equalized_odds"),
+        ("train", ["layers=network.99"], "candidates"),
+        ("train", ["model.dropout=2"], "model.dropout"),
+        ("train", ["+trainer.max_epoch=2"], "Did you mean 'max_epochs'"),
+        ("train", ["trainer.accelerator=abacus"], "abacus"),
+        ("train", ["regularizer=moments", "regularizer.orders=[0]"], "orders"),
+        ("train", ["dataset=table"], "dataset.path="),
+        ("train", ["-m", "trainer.devices=2", "seed=0,1"], "trainer.devices=1"),
+        ("repair", [], "no finished run"),
+        ("repair", ["run=nowhere"], "finished run"),
+        ("predict", ["run=x", "input=y.csv"], "output is required"),
+    ],
+)
+def test_a_mistake_gets_one_message_before_any_training(command, name, arguments, message):
+    with pytest.raises(SystemExit, match=f"Error: .*{message}"):
+        command(name, *arguments)
+    assert not list(Path().rglob("*.ckpt"))
+
+
+def test_a_run_is_never_overwritten(command, run):
+    with pytest.raises(SystemExit, match="already holds a run"):
+        command("repair", f"hydra.run.dir={run}")
+
+
+@pytest.mark.parametrize("launcher", [["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]])
+def test_sweeps_on_hydras_launchers(launcher):
+    loans().to_csv("loans.csv", index=False)
+    python(ROOT / "train.py", "-m", *LOANS, QUICK, "search=sa,rw", *launcher)
+    assert sorted(report(path.parent)["provenance"]["search"]["name"] for path in Path().rglob("report.json")) == ["rw", "sa"]
+
+
+def test_scoring_the_test_rows_reproduces_the_report(command, run):
+    table = loans(3000)[pd.read_csv(Path(run, "split.csv"))["split"] == "test"]
+    table.iloc[:, ::-1].assign(note="=1+1").to_csv("new.csv", index=False)
+    command("predict", f"run={run}", "input=new.csv", "output=scored.csv")
+    scored, expected = pd.read_csv("scored.csv"), report(run)["test"]
+    assert scored["customer_id"].tolist() == table["customer_id"].tolist()
+    assert set(scored["note"]) == {"'=1+1"}
+    labels, decided = scored["approved"] == "yes", scored["neufair_prediction"] == "yes"
+    assert equalized_odds_difference(labels, decided, sensitive_features=scored["sex"]) == pytest.approx(expected["after"]["gap"])
+    assert f1_score(labels, decided) == pytest.approx(expected["after"]["f1"])
+    assert json.loads(Path("scored.report.json").read_text())["test"] == expected
+
+    model = nf.TableModel.load(run)
+    frame = model.predict(table.assign(applied=pd.to_datetime(table["applied"])))
+    assert frame.index.equals(table.index)
+    assert np.allclose(frame["neufair_score"], scored["neufair_score"])
+    assert model.audit(table).holdout.after.gap == expected["after"]["gap"]
+
+
+def test_scoring_the_training_file_reports_on_its_test_rows_alone(command, run):
+    command("predict", f"run={run}", "input=loans.csv", "output=scored.parquet")
+    assert len(pd.read_parquet("scored.parquet")) == 3000
+    assert json.loads(Path("scored.report.json").read_text())["test"]["rows"] == 600
+
+
+def test_scoring_rows_without_outcomes(command, run):
+    table = loans(5, seed=1).drop(columns=["approved", "sex", "customer_id"]).assign(region="Mars", age=None)
+    table.to_csv("new.csv", index=False)
+    printed = " ".join(command("predict", f"run={run}", "input=new.csv", "output=scored.xlsx").split())
+    assert "no fairness report" in printed
+    assert pd.read_excel("scored.xlsx")["neufair_score"].between(0, 1).all()
+    assert "5 rows have a value that training did not see ('Mars')" in printed
+    assert "age: 5 missing" in printed
+
+
+def test_scoring_fails_without_touching_any_file(command, run):
+    loans(50).drop(columns="hours").to_csv("short.csv", index=False)
+    loans(50).assign(balance="high").to_csv("words.csv", index=False)
+    Path("link.csv").symlink_to("short.csv")
+    before = {path: path.read_bytes() for path in Path().glob("*.*")}
+    for source, output, message in [
+        ("short.csv", "link.csv", "overwrite"),
+        ("short.csv", "loans.csv", "overwrite"),
+        ("short.csv", "out.csv", "'hours' is not a column"),
+        ("words.csv", "out.csv", "'balance' held numbers"),
+        ("loans.csv", "out.doc", ".parquet"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            command("predict", f"run={run}", f"input={source}", f"output={output}")
+    assert {path: path.read_bytes() for path in Path().glob("*.*")} == before

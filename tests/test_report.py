@@ -1,0 +1,123 @@
+import base64
+import json
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import lightning_neufair as nf
+from support import batches, biased_model, decisions, oracle, population, same_weights
+
+ROWS, UNSEEN = population(2000, seed=1), population(6000, seed=2)
+SEARCH = nf.GuidedAnnealing(steps=60)
+
+
+def repair(rows=ROWS, holdout=UNSEEN, **options):
+    return nf.repair_model(biased_model(), [rows], search=SEARCH, holdout=holdout and [holdout], **options)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_held_out_figures_lead_and_only_they_have_intervals_after_the_repair():
+    result = repair()
+    assert "larger than chance" in result.to_dict()["verdict"]
+    assert str(result).index("held out") < str(result).index("searched")
+    assert result.holdout.intervals["gap"].change.high < 0
+    assert result.searched.intervals["gap"].after is None
+    result.save_report("report.html")
+    text = Page(Path("report.html").read_text()).text
+    assert text.index("6,000 held-out rows") < text.index("2,000 validation rows, which were searched")
+    for expected in (f"{100 * result.holdout.after.gap:.1f}", "four-fifths", "AUC", "one threshold", "Seed", "torch"):
+        assert expected in text
+
+
+def test_searched_figures_alone_come_with_a_warning():
+    result = repair(holdout=None)
+    assert "flatter" in str(result)
+    assert "flatter" in result.to_html()
+    assert result.to_dict()["test"] is None
+
+
+def test_a_small_holdout_supports_no_claim():
+    text = " ".join(str(repair(holdout=population(80, seed=2))).split())
+    assert "larger than chance" not in text
+    assert "can show little" in text
+
+
+@pytest.mark.parametrize("favorable", [0, 1])
+def test_worse_off_follows_the_favourable_label(favorable):
+    model, (x, y, group) = biased_model(), UNSEEN
+    before = decisions(model, x) == favorable
+    result = nf.repair_model(model, [ROWS], search=SEARCH, holdout=[UNSEEN], favorable=favorable)
+    gained = torch.tensor((decisions(model, x) == favorable) * 1.0 - before)
+    losses = [min(gained[group == each].sum(), gained[(group == each) & (y == favorable)].sum()) for each in (0, 1)]
+    assert result.holdout.worse_off == [each for each in (0, 1) if losses[each] < 0]
+    assert ("worse\xa0off" in Page(result.to_html()).text) == (min(losses) < 0)
+
+
+def test_group_values_stay_text_and_the_page_is_self_contained():
+    names = ["<script>alert(1)</script>", "$\\frac{$ 東京 {{7*7}}\x1b[31m"]
+    rows = (*ROWS[:2], [names[group] for group in ROWS[2]])
+    result = repair(rows, holdout=None)
+    page = Page(result.to_html())
+    assert "script" not in page.tags
+    assert names[0] in page.text
+    assert "{{7*7}}" in page.text
+    assert "\x1b" not in str(result)
+    assert len(page.sources) == 3
+    for source in page.sources:
+        drawing = ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")))
+        assert not any("script" in element.tag for element in drawing.iter())
+
+
+def test_undefined_rates_are_shown_as_such():
+    x, y, group = UNSEEN
+    keep = (group == 0) | (y == 0)
+    result = repair(holdout=(x[keep], y[keep], group[keep]))
+    data = json.loads(json.dumps(result.to_dict(), allow_nan=False))
+    assert data["test"]["after"]["groups"][1]["tpr"] is None
+    assert "undefined" in result.to_html()
+    assert not re.search(r"\bnan\b", Page(result.to_html()).text + str(result))
+
+
+def test_a_holdout_with_one_group_has_no_gap():
+    result = repair(holdout=tuple(column[UNSEEN[2] == 0] for column in UNSEEN))
+    assert result.to_dict()["test"]["after"]["gap"] is None
+    assert "undefined" in Page(result.to_html()).text
+
+
+def test_a_result_survives_its_record():
+    result = repair((*ROWS[:2], (ROWS[2], ["x"] * 2000)), holdout=None)
+    torch.save(result.to_record(), "record.pt")
+    assert nf.RepairResult.from_record(torch.load("record.pt", weights_only=True), "").to_dict() == result.to_dict()
+
+
+def test_the_frontier_leaves_the_model_alone_and_any_point_can_be_taken():
+    model = biased_model()
+    frontier = nf.frontier(model, batches(ROWS), t=[0.9, 1.0, 0.98], search=SEARCH)
+    assert same_weights(model, biased_model())
+    assert [row["t"] for row in frontier.rows()] == [1.0, 0.98, 0.9]
+    assert "validation rows" in str(frontier)
+    assert len(frontier.plot().axes[0].lines) >= 2
+    for t in frontier:
+        frontier[t].mask.apply(model)
+        gap, f1 = oracle(model, ROWS)
+        assert gap == pytest.approx(frontier[t].after.gap)
+        assert f1 >= t * frontier[t].before.f1 - 1e-12
+        frontier[t].mask.undo(model)
+    assert frontier[0.98].mask == nf.repair_model(model, batches(ROWS), search=SEARCH).mask

@@ -1,0 +1,222 @@
+"""Files as people save them give the clean file's rows, or a message that names the cause."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from lightning_neufair.data import splits
+from lightning_neufair.data.dataset import Dataset
+from lightning_neufair.data.numbers import read_number
+from lightning_neufair.data.recipe import FileFormat, Recipe
+from lightning_neufair.data.tables import read_table, write_table
+from support import loans
+
+TABLE = loans(400)
+
+
+def build(table=TABLE, path="loans.csv", **options):
+    if table is not None:
+        table.to_csv(path, index=False)
+    return Dataset.build(Recipe(**{"path": path, "target": "approved", "positive": "yes", "protected": "sex"} | options), 0)
+
+
+def contents(dataset):
+    return (*dataset.rows[torch.arange(len(dataset.task.parts))], torch.tensor(dataset.task.parts))
+
+
+def as_text(change, encoding="utf-8", **options):
+    def save(path):
+        Path(path).write_bytes(change(TABLE.to_csv(index=False, **options)).encode(encoding))
+
+    return save
+
+
+def with_column(name, change):
+    return lambda path: TABLE.assign(**{name: change(TABLE[name])}).to_csv(path, index=False)
+
+
+def dated(spelling):
+    return with_column("applied", lambda column: pd.to_datetime(column).dt.strftime(spelling))
+
+
+def workbook(path):
+    with pd.ExcelWriter(path, engine="xlsxwriter") as writer:
+        pd.DataFrame({"Notes": ["Exported on Monday"]}).to_excel(writer, sheet_name="About", index=False)
+        TABLE.assign(applied=pd.to_datetime(TABLE["applied"])).to_excel(writer, index=False, startrow=2, startcol=1)
+
+
+VARIANTS = {
+    "european.csv": as_text(lambda text: "\ufeffLoans, 2024\r\n\r\n" + text.replace("\n", "\r\n"), sep=";", decimal=","),
+    "padded_title.csv": as_text(lambda text: f"Loans,,,,,,,,\n,,,,,,,,\n{text},,,,,,,,\n\n"),
+    "blank_rows.csv": as_text(lambda text: text.replace("\n", "\n\n  \n", 5)),
+    "windows.csv": as_text(str, "cp1252"),
+    "unicode.TSV": as_text(str, "utf-16", sep="\t"),
+    "shouting[1].csv": as_text(lambda text: text.upper().replace("ANNUAL_INCOME", "Annual Income ")),
+    "reversed.csv": lambda path: TABLE.iloc[:, ::-1].to_csv(path, index=False),
+    "spellings.csv": with_column("sex", lambda column: column.where(column.index % 3 > 0, " " + column.str.lower() + " ")),
+    "currency.csv": with_column("annual_income", lambda column: column.map("${:,.2f}".format)),
+    "brackets.csv": with_column("balance", lambda column: column.map(lambda each: f"({-each})" if each < 0 else each)),
+    "units.csv": with_column("hours", lambda column: column.astype(str) + " h"),
+    "day_first.csv": dated("%d/%m/%Y"),
+    "month_first.csv": dated("%m/%d/%y"),
+    "month_names.csv": dated("%b %d, %Y"),
+    "typed.parquet": lambda path: TABLE.assign(applied=pd.to_datetime(TABLE["applied"])).astype({"region": "category"}).to_parquet(path),
+    "offset.xlsx": workbook,
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_gives_the_clean_files_rows_in_training_and_in_scoring(name):
+    clean = build()
+    VARIANTS[name](name)
+    torch.testing.assert_close(contents(build(None, name)), contents(clean))
+    encoding = clean.task.encoding
+    inputs, notes = encoding.encode(read_table(Path(name), FileFormat(), encoding.names), FileFormat())
+    torch.testing.assert_close(inputs[:], contents(clean)[0])
+    assert len(notes) == (name == "units.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "mark", "expected"),
+    [
+        ("1,234.5", ".", 1234.5),
+        ("1.234,5", ",", 1234.5),
+        ("1 234,5 €", ",", 1234.5),
+        ("12,34,567", ".", 1234567),
+        ("-$5", ".", -5),
+        ("5-", ".", -5),
+        ("1.5e-3", ".", 0.0015),
+        ("0,123", ".", np.nan),
+        ("1,5", ".", np.nan),
+        ("A11", ".", np.nan),
+        ("01.02.2024", ",", np.nan),
+    ],
+)
+def test_numbers(text, mark, expected):
+    assert read_number(text, mark) == pytest.approx(expected, nan_ok=True)
+
+
+def test_an_ambiguous_number_or_date_is_not_guessed():
+    days = pd.Series([f"{1 + row % 12:02}/{1 + row % 7:02}/2024" for row in range(400)])
+    table = TABLE[["sex", "approved"]].assign(amount=[f"{1 + row % 9},{row:03}" for row in range(400)], day=days)
+    with pytest.raises(ValueError, match="'amount'.*decimal option"):
+        build(table)
+    with pytest.raises(ValueError, match="'day'.*day_first"):
+        build(table, decimal="comma")
+    for decimal, day_first, amount, last_month in [("comma", True, 10, 7), ("point", False, 10_000, 12)]:
+        amounts, dates = build(table, decimal=decimal, day_first=day_first).task.encoding.quantities
+        assert amount / 2 < amounts.high < amount
+        assert pd.Timestamp(dates.high, unit="D").month == last_month
+
+
+def test_columns_are_read_by_their_kind():
+    rng = np.random.default_rng(0)
+    table = TABLE.assign(
+        name=[f"Customer {row}" for row in range(400)],
+        comment=[f"note {row} about the call" if row % 2 else None for row in range(400)],
+        serial=rng.permutation(400),
+        branch="HQ",
+        balance=TABLE["balance"].astype(object).where(TABLE.index % 50 > 0, "n/a").where(TABLE.index != 7, "see file"),
+        paid_out=np.where(TABLE["approved"] == "yes", rng.random(400).round(4), np.nan),
+    )
+    dataset = build(table)
+    encoding = dataset.task.encoding
+    assert [column.name for column in encoding.quantities] == ["age", "annual_income", "applied", "balance", "hours", "paid_out"]
+    assert [column.name for column in encoding.categories] == ["region"]
+    assert "'see file'" in dataset.notes[0]
+    assert ["'paid_out'" in warning for warning in dataset.task.warnings] == [True]
+    assert contents(dataset)[0].isfinite().all()
+    assert not dataset.task.sees_protected
+    assert build(use_protected=True).task.sees_protected
+
+
+def test_the_encoding_is_fitted_on_the_training_rows_alone():
+    clean = build()
+    unseen = clean.task.parts != splits.TRAIN
+    changed = build(TABLE.assign(age=TABLE["age"].mask(unseen, 999), region=TABLE["region"].mask(unseen, "Mars")))
+    assert changed.task.encoding == clean.task.encoding
+
+
+def test_rows_without_a_target_or_a_group_are_counted_and_form_no_group():
+    table = TABLE.assign(approved=TABLE["approved"].mask(TABLE.index < 7), sex=TABLE["sex"].mask(TABLE.index >= 390, "N/A"))
+    dataset = build(table)
+    assert dataset.rows.group_names == ["Female", "Male"]
+    assert [note.split()[0] for note in dataset.notes] == ["7", "10"]
+    assert (dataset.task.parts[:7] == splits.UNUSED).all()
+
+
+def test_bands_intersections_and_chosen_groups():
+    dataset = build(protected=["sex", "age"], cuts=[30, 60], groups=["male & under 30", ["Female", "60 and over"]], favorable="no")
+    assert dataset.rows.group_names == ["Male & under 30", "Female & 60 and over"]
+    expected = np.select([(TABLE["sex"] == "Male") & (TABLE["age"] < 30), (TABLE["sex"] == "Female") & (TABLE["age"] >= 60)], [0, 1], -1)
+    assert (dataset.rows.groups.numpy() == expected).all()
+    assert dataset.task.classes.favorable == 0
+
+
+def test_splits_are_seeded_and_keep_a_small_group_in_each_part():
+    labels, groups = np.arange(1000) % 2, (np.arange(1000) < 10).astype(int)
+    parts = splits.random_parts(labels, groups, 0)
+    assert np.bincount(parts).tolist() == [600, 200, 200]
+    assert np.bincount(parts[:10]).tolist() == [6, 2, 2]
+    assert (parts == splits.random_parts(labels, groups, 0)).all()
+    assert (parts != splits.random_parts(labels, groups, 1)).any()
+
+
+def test_a_column_can_give_the_split():
+    dataset = build(TABLE.assign(part=np.repeat(["Train", "train", "val", "TEST"], 100)), split="part")
+    assert dataset.task.parts.tolist() == [0] * 200 + [1] * 100 + [2] * 100
+    assert "part" not in dataset.task.encoding.names
+
+
+@pytest.mark.parametrize(
+    ("table", "options", "message"),
+    [
+        (TABLE, {"target": "aproved"}, "Did you mean 'approved'"),
+        (TABLE, {"positive": "yess"}, "Did you mean 'yes'"),
+        (TABLE, {"positive": None}, "dataset.positive=: 'no', 'yes'"),
+        (TABLE, {"groups": ["Male", "Femal"]}, "Did you mean 'Female'"),
+        (TABLE, {"exclude": ["regoin"]}, "Did you mean 'region'"),
+        (TABLE, {"merge": {"sex": {"men": ["Mael"]}}}, "Did you mean 'Male'"),
+        (TABLE, {"target": "region"}, "two values, and has 3"),
+        (TABLE, {"protected": "age"}, "dataset.cuts"),
+        (TABLE, {"protected": "age", "cuts": [60, 30]}, "rising"),
+        (TABLE, {"cuts": [30]}, "dataset.cuts"),
+        (TABLE, {"protected": "approved"}, "both the target and protected"),
+        (TABLE, {"protected": "applied"}, "limit is 100"),
+        (TABLE, {"split": "region"}, "train, validation or test"),
+        (TABLE.assign(sex="Male"), {}, "only one group"),
+        (TABLE[:40], {}, "at least 100"),
+        (TABLE[:0], {}, "no rows"),
+        (TABLE[["customer_id", "sex", "approved"]], {}, "No column is left"),
+        (None, {"path": "lones.csv"}, "no file lones.csv"),
+    ],
+)
+def test_a_mistake_names_its_cause(table, options, message):
+    with pytest.raises((ValueError, OSError), match=message):
+        build(table, **options)
+
+
+def test_a_row_with_an_unquoted_separator_is_refused():
+    as_text(lambda text: text.replace("São Paulo", "São Paulo, SP", 1))("loans.csv")
+    with pytest.raises(ValueError, match="more fields than the header"):
+        build(None)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_ROWS", 300), ("MAX_COLUMNS", 5), ("MAX_BYTES", 1000)])
+def test_a_table_past_a_limit_is_refused(limit, value, monkeypatch):
+    monkeypatch.setattr(f"lightning_neufair.data.tables.{limit}", value)
+    with pytest.raises(ValueError, match="limit"):
+        build()
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx", ".parquet"])
+def test_written_cells_stay_text(suffix):
+    cells = ["=1+1", "@SUM(A1)", "-2+3", "-12.5", "007", 'a,"b"\nc']
+    write_table(pd.DataFrame({"=name": cells, "n": range(6)}), path := Path(f"out{suffix}"))
+    back = read_table(path, FileFormat(), ["n"])
+    quote = "'" * (suffix in (".csv", ".tsv"))
+    assert back[f"{quote}=name"].tolist() == [quote + cell for cell in cells[:3]] + cells[3:]
+    assert list(Path().glob("out*")) == [path]
