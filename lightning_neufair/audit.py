@@ -16,7 +16,12 @@ from lightning_neufair.team import Team
 
 
 def compare(
-    before: ScoredRows, after: ScoredRows, criteria: Criteria, cut: float, baseline_cut: float, searched_counts: list[Any]
+    before: ScoredRows,
+    after: ScoredRows,
+    criteria: Criteria,
+    cut: float,
+    baseline_cut: float,
+    searched_counts: list[Any],
 ) -> Comparison:
     """Compare two scorings of the same rows. They are one object where the model was left alone."""
     (old, cells), (new, _) = before.gathered(), after.gathered()
@@ -48,5 +53,7 @@ def with_holdout(
                 after = before.rescored(scorer)
         finally:
             (mask.apply if was_applied else mask.undo)(model)
-    holdout = compare(before, after, settings.criteria, scorer.reader.cut, result.baseline_cut, result.provenance["searched_counts"])
+    holdout = compare(
+        before, after, settings.criteria, scorer.reader.cut, result.baseline_cut, result.provenance["searched_counts"]
+    )
     return replace(result, holdout=holdout)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -188,14 +189,10 @@ class NeuFairRepair(Callback):
             self._undo_earlier_repair(trainer, module)
             source = weights.Source(trainer, self.weights == "best", team)
             source.load()
-            data, extra_data, holdout = (
-                loader and loaders.collect(trainer, loader, self.settings.memory)
-                for loader in (
-                    loaders.validation_loader(trainer, self.val_dataloader),
-                    self._extra_loader(trainer),
-                    None if self.holdout is None else loaders.Loader(self.holdout),
-                )
-            )
+            collect = partial(loaders.collect, trainer, budget=self.settings.memory)
+            data = collect(loaders.validation_loader(trainer, self.val_dataloader))
+            extra_data = collect(extra) if (extra := self._extra_loader(trainer)) else None
+            holdout = None if self.holdout is None else collect(loaders.Loader(self.holdout))
             repair = Repair(self._scorer(trainer, module), data, extra_data, holdout, self.settings, team)
             result = repair.run(self.settings.search)
             result = replace(result, provenance=result.provenance | {"weights": source.description})
@@ -225,8 +222,8 @@ class NeuFairRepair(Callback):
                 result.save_report(self.report)
 
     def _undo_earlier_repair(self, trainer: Trainer, module: LightningModule) -> None:
-        for mask in (self.result and self.result.mask, _masks.get(module)):
-            for holder in (module, *loaders.averaged_copies(trainer)) if mask else ():
+        for mask in filter(None, [self.result.mask if self.result else None, _masks.get(module)]):
+            for holder in (module, *loaders.averaged_copies(trainer)):
                 mask.undo_if_applied(holder)
 
     def _extra_loader(self, trainer: Trainer) -> loaders.Loader | None:

@@ -29,5 +29,5 @@ def check_number(name: str, value: object, low: float, high: float = math.inf, *
     wanted = f"{kind} of at least {low}" if high == math.inf else f"{kind} from {low} to {high}"
     if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
         raise TypeError(f"{name} must be {wanted}, not {value!r}.")
-    if not (low <= float(value) <= high and math.isfinite(value)):  # type: ignore[arg-type]
+    if not (low <= float(value) <= high and math.isfinite(value)):
         raise ValueError(f"{name} must be {wanted}, not {value!r}.")

@@ -20,6 +20,7 @@ def isolated(tmp_path, monkeypatch):
 def command(monkeypatch, capsys):
     """Run a command in this process, and return what it printed."""
     from lightning_neufair.cli import main
+
     from support import ROOT
 
     def run(name, *arguments):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import lightning_neufair as nf
+
 from support import INPUTS, batches, biased_model, has_hooks, mlp, oracle, population, train
 
 ROWS = population(1500, seed=1, bias=1.5)
@@ -34,7 +35,14 @@ def as_image(x):
 
 
 def convolutional(ending, width):
-    body = [nn.Conv2d(INPUTS, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 10, 1), nn.ReLU()]
+    body = [
+        nn.Conv2d(INPUTS, 8, 3, padding=1),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(8, 10, 1),
+        nn.ReLU(),
+    ]
     return Custom(lambda m, x: m.out(ending(m.body(as_image(x)))), body=nn.Sequential(*body), out=nn.Linear(width, 1))
 
 
@@ -148,7 +156,9 @@ def test_rows_that_depend_on_their_batch_are_not_regrouped():
     assert result.history[-1].gap == pytest.approx(result.after.gap)
 
 
-@pytest.mark.parametrize(("layers", "expected"), [("4", ["4"]), (["4", "2"], ["2", "4"]), ("*", ["2", "4"]), ("0", ["0"])])
+@pytest.mark.parametrize(
+    ("layers", "expected"), [("4", ["4"]), (["4", "2"], ["2", "4"]), ("*", ["2", "4"]), ("0", ["0"])]
+)
 def test_layers_takes_names_and_patterns(layers, expected):
     result = nf.repair_model(biased_model(), batches(ROWS), layers=layers, search=nf.SingleNeuron(t=0.5))
     assert list(result.mask.scales) == expected

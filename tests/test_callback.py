@@ -21,6 +21,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_neufair as nf
+
 from projects import QUIET, TEST, VALIDATION, Data, Project, Steps, loader, training_loader
 from support import ROOT, batches, has_hooks, oracle, population, python, same_weights, weights
 
@@ -67,7 +68,8 @@ def test_the_best_weights_are_repaired_in_the_module_and_in_their_own_file(save_
     checkpoint, untouched = stored(saver.best_model_path), stored(plain.best_model_path)
     assert checkpoint["epoch"] == 1
     assert checkpoint.keys() - untouched.keys() == {"neufair"}
-    torch.testing.assert_close(checkpoint.get("optimizer_states", [{}])[0].get("state"), untouched.get("optimizer_states", [{}])[0].get("state"))
+    if not save_weights_only:
+        torch.testing.assert_close(*(each["optimizer_states"][0]["state"] for each in (checkpoint, untouched)))
     assert "neufair" not in stored(saver.last_model_path)
     nf.load_result(saver.best_model_path).mask.undo(model)
     assert same_weights(model, untouched["state_dict"])
@@ -127,7 +129,7 @@ def test_a_new_callback_reports_on_a_repaired_checkpoint_and_warns_of_any_other(
         lambda: ([EMAWeightAveraging(decay=0.8)], {}),
         lambda: ([EMAWeightAveraging(decay=0.8), best()], {}),
     ],
-    ids="default early_stopping several lagging link async swa swa_best ema ema_best".split(),
+    ids=["default", "early_stopping", "several", "lagging", "link", "async", "swa", "swa_best", "ema", "ema_best"],
 )
 @pytest.mark.parametrize("first", [True, False])
 def test_the_best_checkpoint_is_repaired_whatever_else_runs(setup, first):
@@ -302,7 +304,9 @@ class Stream(IterableDataset):
 def test_dict_batches_from_iterable_datasets_through_the_transfer_hooks(endless, rows):
     callback, model = repairing(), WithoutForward()
     trainer = L.Trainer(**QUIET, max_epochs=2, callbacks=[callback], limit_val_batches=4 if endless else 1.0)
-    trainer.fit(model, DataLoader(Stream(population(2000, 100, bias=1.6)), 100), DataLoader(Stream(VALIDATION, endless), 250))
+    trainer.fit(
+        model, DataLoader(Stream(population(2000, 100, bias=1.6)), 100), DataLoader(Stream(VALIDATION, endless), 250)
+    )
     searched = tuple(column[:rows] for column in VALIDATION)
     assert list(callback.result.after.rates) == ["f", "m"]
     assert callback.result.searched.rows == rows
@@ -311,7 +315,9 @@ def test_dict_batches_from_iterable_datasets_through_the_transfer_hooks(endless,
 
 @pytest.mark.parametrize("choice", [1, "local"])
 def test_one_of_several_validation_loaders(choice):
-    _, model = fit(callback := repairing(val_dataloader=choice), validation={"other": loader(TEST), "local": loader(VALIDATION)})
+    _, model = fit(
+        callback := repairing(val_dataloader=choice), validation={"other": loader(TEST), "local": loader(VALIDATION)}
+    )
     assert_repaired(callback, model)
 
 

@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 import lightning_neufair as nf
+
 from projects import QUIET, TEST, VALIDATION, Project, loader, training_loader
 from support import ROOT, has_hooks, python, same_weights
 from test_callback import best, fit, repairing, stored

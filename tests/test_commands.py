@@ -12,6 +12,7 @@ from sklearn.metrics import f1_score
 
 import lightning_neufair as nf
 from lightning_neufair.training.classifier import Classifier
+
 from support import LOANS, ROOT, loans, python, same_weights
 
 QUICK = "search.steps=40"
@@ -159,11 +160,16 @@ def test_a_run_is_never_overwritten(command, run):
         command("repair", f"hydra.run.dir={run}")
 
 
-@pytest.mark.parametrize("launcher", [["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]])
+@pytest.mark.parametrize(
+    "launcher", [["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]]
+)
 def test_sweeps_on_hydras_launchers(launcher):
     loans().to_csv("loans.csv", index=False)
     python(ROOT / "train.py", "-m", *LOANS, QUICK, "search=sa,rw", *launcher)
-    assert sorted(report(path.parent)["provenance"]["search"]["name"] for path in Path().rglob("report.json")) == ["rw", "sa"]
+    assert sorted(report(path.parent)["provenance"]["search"]["name"] for path in Path().rglob("report.json")) == [
+        "rw",
+        "sa",
+    ]
 
 
 def test_scoring_the_test_rows_reproduces_the_report(command, run):
@@ -174,7 +180,9 @@ def test_scoring_the_test_rows_reproduces_the_report(command, run):
     assert scored["customer_id"].tolist() == table["customer_id"].tolist()
     assert set(scored["note"]) == {"'=1+1"}
     labels, decided = scored["approved"] == "yes", scored["neufair_prediction"] == "yes"
-    assert equalized_odds_difference(labels, decided, sensitive_features=scored["sex"]) == pytest.approx(expected["after"]["gap"])
+    assert equalized_odds_difference(labels, decided, sensitive_features=scored["sex"]) == pytest.approx(
+        expected["after"]["gap"]
+    )
     assert f1_score(labels, decided) == pytest.approx(expected["after"]["f1"])
     assert json.loads(Path("scored.report.json").read_text())["test"] == expected
 

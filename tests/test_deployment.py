@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import lightning_neufair as nf
+
 from support import batches, biased_model, oracle, population, same_weights
 
 ROWS = population(2000, seed=1)

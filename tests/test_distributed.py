@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import lightning_neufair as nf
+
 from projects import TEST, VALIDATION, loader
 from support import ROOT, oracle, python, same_weights
 from two_ranks import ANNEALING, Regularised

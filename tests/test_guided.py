@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import lightning_neufair as nf
+
 from support import batches, biased_model, mlp, oracle, population, same_weights, train
 
 ROWS, EVERYONE = population(4000, seed=1), population(40_000, seed=2)
@@ -85,7 +86,9 @@ def test_a_cell_of_five_rows_is_not_chased():
 
 @pytest.mark.parametrize(("fewest", "most"), [(0, 1), (0, 3), (4, 4), (20, None)])
 def test_bounds_apply_when_the_user_sets_them(fewest, most):
-    result = nf.repair_model(biased_model(), batches(ROWS), search=nf.GuidedAnnealing(min_dropped=fewest, max_dropped=most))
+    result = nf.repair_model(
+        biased_model(), batches(ROWS), search=nf.GuidedAnnealing(min_dropped=fewest, max_dropped=most)
+    )
     assert result.repaired
     assert fewest <= result.mask.num_dropped <= (most or 40)
 

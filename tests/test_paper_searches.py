@@ -18,6 +18,7 @@ from lightning_neufair.search.cost import Judge
 from lightning_neufair.search.walk import Walk, temperature_for
 from lightning_neufair.settings import Settings
 from lightning_neufair.team import Team
+
 from support import INPUTS, batches, biased_model, logits_of, mlp, population, train
 
 ROWS = population(1000, seed=1, groups=3)
@@ -102,7 +103,9 @@ def test_other_models_are_not_taken_for_dense_chains(activation):
     with evaluating(model):
         counter = fastest_counter(evaluator)
         assert type(counter) is MaskCounter
-        assert (counter.counts_after(3) == count(hooked_logits(model, evaluator.layout.sites, [3], ROWS[0]), ROWS)).all()
+        assert (
+            counter.counts_after(3) == count(hooked_logits(model, evaluator.layout.sites, [3], ROWS[0]), ROWS)
+        ).all()
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
@@ -123,7 +126,9 @@ def test_exhaustive_single_and_annealing_find_the_optima_of_a_plain_enumeration(
 
     assert run(nf.Exhaustive(max_dropped=4, t=0.95)) == pytest.approx(optimum(2, 3, 4))
     assert run(nf.SingleNeuron(t=0.95)) == pytest.approx(optimum(1))
-    assert run(nf.SimulatedAnnealing(max_dropped=4, t=0.95, steps=30_000)) == pytest.approx((optimum(2, 3, 4)[0], 30_000))
+    assert run(nf.SimulatedAnnealing(max_dropped=4, t=0.95, steps=30_000)) == pytest.approx(
+        (optimum(2, 3, 4)[0], 30_000)
+    )
 
 
 def test_exhaustive_refuses_a_space_that_it_cannot_finish():

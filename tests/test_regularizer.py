@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import lightning_neufair as nf
+
 from projects import QUIET, Data
 from support import batches, decisions, mlp, population
 from two_ranks import Regularised
@@ -34,21 +35,30 @@ def test_the_posters_gradient_is_proposition_1(order, metric):
 def test_the_default_gradient_is_that_of_the_augmented_lagrangian():
     _, y, group = population(300, seed=0, groups=3)
     logits = (torch.randn(300) + group).requires_grad_()
-    regularizer = nf.MomentRegularizer("equalized_odds", 3, tolerance=0, stiffness=5).eval()
+    regularizer = nf.MomentRegularizer("equalized_odds", 3, decisions=False, tolerance=0, stiffness=5).eval()
     regularizer.multipliers.normal_()
     powers = logits.sigmoid()[:, None] ** torch.tensor([1, 2])
-    means = torch.stack([powers[(y == label) & (group == each)].mean(0) for label in (0, 1) for each in range(3)]).view(2, 3, 2)
+    means = torch.stack([powers[(y == label) & (group == each)].mean(0) for label in (0, 1) for each in range(3)]).view(
+        2, 3, 2
+    )
     differences = means - means.mean(dim=1, keepdim=True)
     expected = (regularizer.multipliers * differences + 2.5 * differences**2).sum()
     found = regularizer(logits, y, group)
     assert torch.isclose(found, expected, atol=1e-6)
     assert torch.allclose(*(torch.autograd.grad(value, logits)[0] for value in (found, expected)), atol=1e-6)
-    assert regularizer.violation(logits, y, group) == pytest.approx(float((means.amax(1) - means.amin(1)).max().detach()), abs=1e-6)
+    assert regularizer.violation(logits, y, group) == pytest.approx(
+        float((means.amax(1) - means.amin(1)).max().detach()), abs=1e-6
+    )
 
 
 @pytest.mark.parametrize(
     ("metric", "groups", "size"),
-    [("demographic_parity", 2, 128), ("equal_opportunity", 2, 128), ("equalized_odds", 4, 128), ("demographic_parity", 2, 8)],
+    [
+        ("demographic_parity", 2, 128),
+        ("equal_opportunity", 2, 128),
+        ("equalized_odds", 4, 128),
+        ("demographic_parity", 2, 8),
+    ],
 )
 def test_one_line_in_a_plain_loop_closes_most_of_the_gap(metric, groups, size):
     def gap_and_accuracy(regularizer):
@@ -107,7 +117,9 @@ def test_multipliers_stay_still_in_evaluation_and_resume_with_the_checkpoint():
     assert learnt.any()
     model.regularizer.eval()(X[:, -1], Y, GROUP)
     assert torch.equal(model.regularizer.multipliers, learnt)
-    L.Trainer(**QUIET, max_epochs=1).fit(resumed := Regularised(), Data(), ckpt_path=trainer.checkpoint_callback.best_model_path)
+    L.Trainer(**QUIET, max_epochs=1).fit(
+        resumed := Regularised(), Data(), ckpt_path=trainer.checkpoint_callback.best_model_path
+    )
     assert torch.equal(resumed.regularizer.multipliers, learnt)
 
 

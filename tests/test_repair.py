@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_neufair as nf
+
 from support import batches, biased_model, decisions, has_hooks, oracle, population, python, same_weights, weights
 
 ROWS, UNSEEN = population(2000, seed=1), population(3000, seed=2)
@@ -246,7 +247,8 @@ def test_bad_input_names_its_cause_and_changes_nothing(data, options, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{"t": 0}, {"t": 98}, {"p": -1}, {"p": "3"}, {"steps": 0}, {"steps": 1.5}, {"min_dropped": 5, "max_dropped": 2}]
+    "options",
+    [{"t": 0}, {"t": 98}, {"p": -1}, {"p": "3"}, {"steps": 0}, {"steps": 1.5}, {"min_dropped": 5, "max_dropped": 2}],
 )
 def test_bad_search_settings_are_refused_at_once(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import lightning_neufair as nf
+
 from support import batches, biased_model, decisions, oracle, population, same_weights
 
 ROWS, UNSEEN = population(2000, seed=1), population(6000, seed=2)

@@ -80,9 +80,15 @@ def survey(rows=3000):
     rng = np.random.default_rng(0)
     suffixes = {name: suffix for suffix, names in meps.SUFFIXES.items() for name in names.split()}
     answers = f"{meps.ALWAYS_ASKED} {meps.SOMETIMES_ASKED} {meps.SCREENED_ONLY} {meps.UNSCREENED}".split()
-    columns = {name + suffixes.get(name, ""): rng.choice([-8, -1, 1, 2], rows, p=[0.01, 0.05, 0.47, 0.47]) for name in answers}
+    columns = {
+        name + suffixes.get(name, ""): rng.choice([-8, -1, 1, 2], rows, p=[0.01, 0.05, 0.47, 0.47]) for name in answers
+    }
     columns |= {name: rng.integers(0, 5, rows) for name in meps.VISITS.split()}
-    columns |= {"PANEL": rng.integers(20, 22, rows), "RACEV2X": rng.integers(1, 4, rows), "HISPANX": rng.integers(1, 3, rows)}
+    columns |= {
+        "PANEL": rng.integers(20, 22, rows),
+        "RACEV2X": rng.integers(1, 4, rows),
+        "HISPANX": rng.integers(1, 3, rows),
+    }
     return pd.DataFrame(columns).astype(float)
 
 

@@ -12,6 +12,7 @@ from lightning_neufair.data.dataset import Dataset
 from lightning_neufair.data.numbers import read_number
 from lightning_neufair.data.recipe import FileFormat, Recipe
 from lightning_neufair.data.tables import read_table, write_table
+
 from support import loans
 
 TABLE = loans(400)
@@ -20,7 +21,9 @@ TABLE = loans(400)
 def build(table=TABLE, path="loans.csv", **options):
     if table is not None:
         table.to_csv(path, index=False)
-    return Dataset.build(Recipe(**{"path": path, "target": "approved", "positive": "yes", "protected": "sex"} | options), 0)
+    return Dataset.build(
+        Recipe(**{"path": path, "target": "approved", "positive": "yes", "protected": "sex"} | options), 0
+    )
 
 
 def contents(dataset):
@@ -49,21 +52,27 @@ def workbook(path):
 
 
 VARIANTS = {
-    "european.csv": as_text(lambda text: "\ufeffLoans, 2024\r\n\r\n" + text.replace("\n", "\r\n"), sep=";", decimal=","),
+    "european.csv": as_text(
+        lambda text: "\ufeffLoans, 2024\r\n\r\n" + text.replace("\n", "\r\n"), sep=";", decimal=","
+    ),
     "padded_title.csv": as_text(lambda text: f"Loans,,,,,,,,\n,,,,,,,,\n{text},,,,,,,,\n\n"),
     "blank_rows.csv": as_text(lambda text: text.replace("\n", "\n\n  \n", 5)),
     "windows.csv": as_text(str, "cp1252"),
     "unicode.TSV": as_text(str, "utf-16", sep="\t"),
     "shouting[1].csv": as_text(lambda text: text.upper().replace("ANNUAL_INCOME", "Annual Income ")),
     "reversed.csv": lambda path: TABLE.iloc[:, ::-1].to_csv(path, index=False),
-    "spellings.csv": with_column("sex", lambda column: column.where(column.index % 3 > 0, " " + column.str.lower() + " ")),
+    "spellings.csv": with_column(
+        "sex", lambda column: column.where(column.index % 3 > 0, " " + column.str.lower() + " ")
+    ),
     "currency.csv": with_column("annual_income", lambda column: column.map("${:,.2f}".format)),
     "brackets.csv": with_column("balance", lambda column: column.map(lambda each: f"({-each})" if each < 0 else each)),
     "units.csv": with_column("hours", lambda column: column.astype(str) + " h"),
     "day_first.csv": dated("%d/%m/%Y"),
     "month_first.csv": dated("%m/%d/%y"),
     "month_names.csv": dated("%b %d, %Y"),
-    "typed.parquet": lambda path: TABLE.assign(applied=pd.to_datetime(TABLE["applied"])).astype({"region": "category"}).to_parquet(path),
+    "typed.parquet": lambda path: (
+        TABLE.assign(applied=pd.to_datetime(TABLE["applied"])).astype({"region": "category"}).to_parquet(path)
+    ),
     "offset.xlsx": workbook,
 }
 
@@ -124,7 +133,14 @@ def test_columns_are_read_by_their_kind():
     )
     dataset = build(table)
     encoding = dataset.task.encoding
-    assert [column.name for column in encoding.quantities] == ["age", "annual_income", "applied", "balance", "hours", "paid_out"]
+    assert [column.name for column in encoding.quantities] == [
+        "age",
+        "annual_income",
+        "applied",
+        "balance",
+        "hours",
+        "paid_out",
+    ]
     assert [column.name for column in encoding.categories] == ["region"]
     assert "'see file'" in dataset.notes[0]
     assert ["'paid_out'" in warning for warning in dataset.task.warnings] == [True]
@@ -141,7 +157,9 @@ def test_the_encoding_is_fitted_on_the_training_rows_alone():
 
 
 def test_rows_without_a_target_or_a_group_are_counted_and_form_no_group():
-    table = TABLE.assign(approved=TABLE["approved"].mask(TABLE.index < 7), sex=TABLE["sex"].mask(TABLE.index >= 390, "N/A"))
+    table = TABLE.assign(
+        approved=TABLE["approved"].mask(TABLE.index < 7), sex=TABLE["sex"].mask(TABLE.index >= 390, "N/A")
+    )
     dataset = build(table)
     assert dataset.rows.group_names == ["Female", "Male"]
     assert [note.split()[0] for note in dataset.notes] == ["7", "10"]
@@ -149,9 +167,13 @@ def test_rows_without_a_target_or_a_group_are_counted_and_form_no_group():
 
 
 def test_bands_intersections_and_chosen_groups():
-    dataset = build(protected=["sex", "age"], cuts=[30, 60], groups=["male & under 30", ["Female", "60 and over"]], favorable="no")
+    dataset = build(
+        protected=["sex", "age"], cuts=[30, 60], groups=["male & under 30", ["Female", "60 and over"]], favorable="no"
+    )
     assert dataset.rows.group_names == ["Male & under 30", "Female & 60 and over"]
-    expected = np.select([(TABLE["sex"] == "Male") & (TABLE["age"] < 30), (TABLE["sex"] == "Female") & (TABLE["age"] >= 60)], [0, 1], -1)
+    expected = np.select(
+        [(TABLE["sex"] == "Male") & (TABLE["age"] < 30), (TABLE["sex"] == "Female") & (TABLE["age"] >= 60)], [0, 1], -1
+    )
     assert (dataset.rows.groups.numpy() == expected).all()
     assert dataset.task.classes.favorable == 0
 

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_neufair as nf
+
 from projects import QUIET, TEST, VALIDATION, Data, Project, loader
 from support import batches, population
 
@@ -43,7 +44,10 @@ def main(strategy, case):
     torch.manual_seed(0)
     options = {
         "sa": {"search": ANNEALING},
-        "guided": {"search": nf.GuidedAnnealing(steps=60), "extra_data": batches(population(25_000, 5, bias=1.6), 5000)},
+        "guided": {
+            "search": nf.GuidedAnnealing(steps=60),
+            "extra_data": batches(population(25_000, 5, bias=1.6), 5000),
+        },
         "failure": {"step": failing_on_one_rank},
     }[case]
     callback, model = nf.NeuFairRepair(**options), Regularised()

@@ -27,7 +27,6 @@ from lightning_neufair.tabular import TableModel, described, prepare_repair
 from lightning_neufair.tradeoff import Frontier
 from lightning_neufair.training.classifier import Classifier
 from lightning_neufair.training.fit import UNREPAIRED_FILE, fit
-from lightning_neufair.training.regularizer import MomentRegularizer
 
 SEARCHES: dict[str, Any] = {
     kind.name: kind for kind in (GuidedAnnealing, SimulatedAnnealing, RandomWalk, SingleNeuron, Exhaustive, Rescaling)
@@ -39,9 +38,13 @@ def train(options: TrainConfig, folder: Path) -> None:
     if is_first_rank:
         runs.check_unused(folder)
     search = build_search(options.search, options.dataset.max_dropped, options.frontier)
-    repair_options: dict[str, Any] = {"metric": options.metric, "hold": options.hold, "layers": options.layers, "seed": options.seed}
+    repair_options: dict[str, Any] = {
+        "metric": options.metric,
+        "hold": options.hold,
+        "layers": options.layers,
+        "seed": options.seed,
+    }
     settings = Settings(**repair_options)
-    regularizer = _regularizer_options(options)
     _check_trainer_options(options.trainer)
 
     dataset = Dataset.build(options.dataset, options.seed)
@@ -49,11 +52,7 @@ def train(options: TrainConfig, folder: Path) -> None:
         print(overview(dataset), flush=True)
     untrained = Classifier(dataset.task.encoding.width, options.model.hidden).eval()
     check_batch(settings.scorer(untrained), dataset.batches(VALIDATION)[0], settings)
-    if regularizer is not None:
-        regularizer |= {
-            "groups": list(range(len(dataset.rows.group_names))),
-            "favorable": dataset.task.classes.favorable,
-        }
+    regularizer = regularizer_options(options, dataset)
     try:
         trained = fit(dataset, options.model, options.optimizer, regularizer, options.trainer, options.seed, folder)
     except MisconfigurationException as error:
@@ -114,17 +113,18 @@ def build_search(options: SearchConfig, paper_bound: int | None, frontier: list[
     search = kind(**{name: value for name, value in given.items() if name in known})
     for t in frontier or ():
         replace(search, t=t)  # Checks t.
-    return search  # type: ignore[no-any-return]
+    return search
 
 
-def _regularizer_options(options: TrainConfig) -> dict[str, Any] | None:
+def regularizer_options(options: TrainConfig, dataset: Dataset) -> dict[str, Any] | None:
+    """The keywords of the classifier's `MomentRegularizer`, if it has one."""
     given = {name: value for name, value in asdict(options.regularizer).items() if value is not None}
     if not given.pop("enabled"):
         if given:
             raise ValueError(f"regularizer.{next(iter(given))} needs regularizer=moments. Add that to the command.")
         return None
-    MomentRegularizer(options.metric, **given)
-    return given | {"metric": options.metric}
+    groups = list(range(len(dataset.rows.group_names)))
+    return given | {"metric": options.metric, "groups": groups, "favorable": dataset.task.classes.favorable}
 
 
 def _check_trainer_options(options: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ def read_days(column: pd.Series, spelling: str) -> np.ndarray:
     distinct = distinct if column.dtype.kind == "M" else distinct.astype("str").str.strip()
     moments = pd.to_datetime(distinct, format=spelling, errors="coerce", utc=True)
     days = (moments - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)
-    return np.append(days.to_numpy(dtype=float), np.nan)[codes]  # type: ignore[no-any-return]
+    return np.append(days.to_numpy(dtype=float), np.nan)[codes]
 
 
 def find_spelling(column: pd.Series, day_first: bool | None, usual: str | None = None) -> str | None:

@@ -73,7 +73,7 @@ class Encoding:
 
     @property
     def names(self) -> list[str]:
-        return [column.name for column in (*self.quantities, *self.categories)]
+        return [each.name for each in self.quantities] + [each.name for each in self.categories]
 
     @property
     def width(self) -> int:

@@ -87,7 +87,7 @@ class Classes:
             raise ValueError(
                 f"The target {name!r} has {listing(others, 3)}, and the model knows {listing(self.names)}."
             )
-        return np.array([*map(keys.index, values.keys), -1])[values.codes]  # type: ignore[no-any-return]
+        return np.array([*map(keys.index, values.keys), -1])[values.codes]
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,10 @@ class IncrementalCounter(MaskCounter):
     at a time; those between are row-major, since only the rows where a flipped unit is active are read.
     """
 
+    tried: int  # The unit whose flip `trial` holds, or -1.
+    change: np.ndarray  # What that flip adds to the next layer for each unit of activity.
+    shares: np.ndarray | None  # Each last-layer unit's share of each margin, once it has been asked for.
+
     def __init__(self, evaluator: Evaluator, links: list[Link]) -> None:
         self.evaluator = evaluator
         cells = evaluator.cells.numpy()
@@ -167,4 +171,4 @@ class IncrementalCounter(MaskCounter):
         for depth, out in enumerate([*self.layers[1:], self.margins[:, None]]):
             self._multiply(depth, self._activations(depth), out)
         self.flips, self.tried = 0, -1
-        self.shares: np.ndarray | None = None
+        self.shares = None

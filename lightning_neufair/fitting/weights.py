@@ -11,13 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_neufair.checkpoint import KEY, UNAVERAGED, UNAVERAGED_ORIGINAL, read_checkpoint, result_in, write_checkpoint
+from lightning_neufair.checkpoint import (
+    KEY,
+    UNAVERAGED,
+    UNAVERAGED_ORIGINAL,
+    read_checkpoint,
+    result_in,
+    write_checkpoint,
+)
 from lightning_neufair.files import read_tensors
 from lightning_neufair.fitting.loaders import averaged_copies
 from lightning_neufair.result import RepairResult
 from lightning_neufair.team import Team
 
-TRAINING_STATE = ("optimizer_states", "lr_schedulers", "loops", "callbacks", "averaging_state", UNAVERAGED, UNAVERAGED_ORIGINAL)
+TRAINING_STATE = (
+    "optimizer_states",
+    "lr_schedulers",
+    "loops",
+    "callbacks",
+    "averaging_state",
+    UNAVERAGED,
+    UNAVERAGED_ORIGINAL,
+)
 
 
 def _hyperparameters(trainer: Any) -> io.BytesIO:
@@ -71,7 +86,7 @@ class Source:
         self.trainer, self.module, self.team = trainer, trainer.lightning_module, team
         self.fitted = trainer.state.fn == "fit"
         # The first ModelCheckpoint is the one that ckpt_path="best" means.
-        self.saver = trainer.checkpoint_callback if self.fitted else None
+        self.saver: Any = trainer.checkpoint_callback if self.fitted else None
         path = getattr(self.saver, "best_model_path", "") if self.fitted else trainer.ckpt_path
         self.path = team.gather(str(path or ""))[0]
         # Without a monitor, the "best" file is merely the latest, and can lag behind the weights in memory.

@@ -28,7 +28,7 @@ def fingerprint(weights: Weights) -> str:
     for name, tensor in sorted(_state(weights).items()):
         tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
         digest.update(f"{name}{list(tensor.shape)}".encode())
-        digest.update((tensor.float() if tensor.is_floating_point() else tensor).cpu().contiguous().numpy())
+        digest.update((tensor.float() if tensor.is_floating_point() else tensor).cpu().contiguous().numpy().data)
     return digest.hexdigest()
 
 

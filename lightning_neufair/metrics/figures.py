@@ -145,7 +145,7 @@ class Comparison:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Comparison":
         before, after = record["quality"]
-        rebuilt = {
+        rebuilt: dict[str, Any] = {
             "joint": np.array(record["joint"]),
             "threshold_counts": np.array(record["threshold_counts"]),
             "criteria": Criteria(**record["criteria"]),

@@ -44,7 +44,9 @@ def rates_plot(rows: Comparison) -> Figure:
                 low, high = rate_interval(selected, totals)
                 axes.hlines(places, 100 * low, 100 * high, color=colour)
         axes.set_xlabel(f"{RATE_TITLES[stratum]} (%)")
-    names = [name if len(name := printable(group_name(rows.groups[group]))) <= 26 else f"{name[:25]}…" for group in shown]
+    names = [
+        name if len(name := printable(group_name(rows.groups[group]))) <= 26 else f"{name[:25]}…" for group in shown
+    ]
     panels[0].set_yticks(range(len(shown)), names, parse_math=False)
     panels[0].set_ylim(len(shown) - 0.5, -0.5)
     panels[-1].legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 0.97))

@@ -52,7 +52,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def default_step(model: Any, batch: Any) -> tuple[Any, Any, Any]:
     if hasattr(model, "neufair_step"):
-        return model.neufair_step(batch)  # type: ignore[no-any-return]
+        return model.neufair_step(batch)
     if not isinstance(batch, tuple | list) or len(batch) != 3:
         size = f" of {len(batch)} items" if isinstance(batch, tuple | list | dict) else ""
         raise TypeError(f"A batch is a {type(batch).__name__}{size}, where (x, y, group) was expected. {WRITE_A_STEP}")

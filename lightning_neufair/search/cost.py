@@ -44,7 +44,7 @@ class Judge:
 
     def cost(self, local_counts: np.ndarray) -> tuple[float, bool]:
         """Return gap + p * original gap * [F1 < t * original F1], and whether F1 holds."""
-        return _cost(self._sum_over_ranks(local_counts), *self._terms, self._penalty)  # type: ignore[no-any-return]
+        return _cost(self._sum_over_ranks(local_counts), *self._terms, self._penalty)
 
     def cheapest(self, local_stack: np.ndarray) -> int:
         """The position, on the last axis, of the smallest gap among the tables that keep the floor."""

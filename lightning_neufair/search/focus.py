@@ -1,80 +1,92 @@
 """Estimating the counts near one mask from the rows that matter: those near the threshold, and in small cells."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_neufair.evaluation.evaluator import Evaluator
 from lightning_neufair.search.base import Candidate, Problem
 from lightning_neufair.search.outlook import Outlook
 
-WIDTH = 0.25  # Of the sigmoid that smooths decisions, as a share of the margins' mean size.
-SOFT_SHARE = 0.8
+WIDTH = 0.17  # Of the sigmoid that softens decisions, as a share of the margins' mean size.
+SOFT_SHARE = 0.8  # Of each decision in the gap; the rest is the hard decision.
+BLUR = 0.4  # How far a label moves toward its band's mean.
+BANDS = 12
 # The sample holds about this many multiply-adds, within these numbers of rows.
 SAMPLE_WORK = 2e8
 SAMPLE_ROWS = (4_000, 16_000)
-REACH = 0.4
+REACH = 0.4  # How far from the threshold a row's chance of being sampled halves, in the same unit as WIDTH.
 
 
-class Tally(NamedTuple):
-    """Positive decisions by [group, label], and any further axis of candidates."""
+def blurred_labels(evaluator: Evaluator, margins: Tensor) -> Tensor:
+    """Move each label toward the mean label of the rows in its group that the model scores alike.
 
-    soft: Tensor
-    hard: Tensor
-
-    @property
-    def smooth(self) -> Tensor:
-        return SOFT_SHARE * self.soft + (1 - SOFT_SHARE) * self.hard
+    Otherwise the search closes the gap by telling this sample's positives from its negatives.
+    """
+    size, rows = evaluator.team.sum(torch.stack([margins.abs().sum(), margins.new_tensor(len(margins))]))
+    bands = (BANDS * torch.sigmoid(2 * margins / (size / rows + 1e-12))).long().clamp(max=BANDS - 1)
+    places, labels = evaluator.cells // 2 * BANDS + bands, (evaluator.cells % 2).float()
+    sums = margins.new_zeros((evaluator.num_groups + 2) * BANDS, 2)
+    sums = evaluator.team.sum(sums.index_add(0, places, torch.stack([labels, torch.ones_like(labels)], dim=1)))
+    return labels.lerp(sums[places, 0] / sums[places, 1], BLUR)
 
 
 class Focus:
-    """One exact pass over all rows at `anchor`, and a weighted sample that tracks the change from there."""
+    """One exact pass over all rows at `anchor`, and a weighted sample that tracks the change from there.
 
-    def __init__(self, problem: Problem, outlook: Outlook, anchor: Candidate, generator: torch.Generator) -> None:
+    A tally holds positive decisions as [2, group, label]: softened for the gap, and as they are for the floor.
+    """
+
+    def __init__(
+        self, problem: Problem, outlook: Outlook, blurred: Tensor, anchor: Candidate, generator: torch.Generator
+    ) -> None:
         everyone, self.team = problem.evaluator, problem.evaluator.team
-        self.anchor = anchor
         margins = everyone.margins(anchor.scales) + anchor.shift
         self.counts: np.ndarray = self.team.sum_counts(everyone.local_counts(margins))
 
-        self.sample, self.weights = everyone, torch.ones_like(margins)
+        self.sample, self.weights, self.blurred = everyone, torch.ones_like(margins), blurred
         self.spread = self._spread(margins)
         self.exact = self._tally(margins)
-        self._offset = Tally(*torch.zeros(2, *self.exact.soft.shape, device=margins.device))
+        self._offset = torch.zeros_like(self.exact)
         wanted = float(np.clip(SAMPLE_WORK / everyone.layout.load.multiply_adds, *SAMPLE_ROWS))
         if outlook.totals.sum() > 1.25 * wanted:
             influence = torch.cat([outlook.influence.flatten(), margins.new_zeros(1)])[everyone.cells]
             interest = influence.sqrt() * (0.02 + 1 / (1 + (margins / (REACH * self.spread)) ** 2))
             self.sample, kept, self.weights = everyone.sample(_chances(interest, wanted / self.team.size), generator)
-            self._offset = Tally(
-                *(all_ - part for all_, part in zip(self.exact, self._tally(margins[kept]), strict=True))
-            )
+            self.blurred = blurred[kept]
+            self._offset = self.exact - self._tally(margins[kept])
 
-    def tally(self, candidate: Candidate | tuple[Tensor, Tensor]) -> Tally:
-        """Estimate the tally over all rows. The soft part is differentiable."""
+    def tally(self, candidate: Candidate | tuple[Tensor, Tensor]) -> Tensor:
+        """Estimate the tally over all rows. Its gradient is that of wholly soft decisions."""
         scales, shift = candidate
-        found = self._tally(self.sample.margins(scales) + shift)
-        return Tally(found.soft + self._offset.soft, found.hard + self._offset.hard)
+        return self._tally(self.sample.margins(scales) + shift) + self._offset
 
     def changes_by_flip(self, scales: Tensor) -> Tensor:
-        """Predict what flipping each unit would add to the soft tally, from each row's first-order change."""
+        """Predict what flipping each unit would add to the tally, from each row's first-order change."""
         direction, sharpness = 1 - 2 * scales, 1 / (WIDTH * self.spread)
-        sums = torch.zeros(*self.exact.soft.shape, len(scales), device=scales.device)
+        sums = torch.zeros(*self.exact.shape, len(scales), device=scales.device)
         for rows, margins, slopes in self.sample.slopes(scales):
             now = margins[:, None] * sharpness
             changes = slopes.mul_(direction * sharpness).add_(now).sigmoid_().sub_(now.sigmoid())
-            sums += self.sample.sum_by_cell(changes, self.weights, rows)
+            sums += self._sum(changes, changes, rows)
         return self.team.sum(sums)
 
     def _spread(self, margins: Tensor) -> Tensor:
         size, rows = self.team.sum(torch.stack([(self.weights * margins.abs()).sum(), self.weights.sum()]))
-        return size / rows + 1e-12  # type: ignore[no-any-return]
+        return size / rows + 1e-12
 
-    def _tally(self, margins: Tensor) -> Tally:
+    def _tally(self, margins: Tensor) -> Tensor:
         # Measured against their own spread, the margins gain nothing by merely growing.
-        soft = torch.sigmoid(margins / (WIDTH * self._spread(margins)))
-        sums = self.sample.sum_by_cell(torch.stack([soft, (margins > 0).float()], dim=1), self.weights)
-        return Tally(*self.team.sum(sums).unbind(-1))
+        soft = torch.sigmoid(margins / (WIDTH * self._spread(margins)))[:, None]
+        hardening = (margins[:, None] > 0).float() - soft.detach()
+        return self.team.sum(self._sum(soft + (1 - SOFT_SHARE) * hardening, soft + hardening, slice(None)))[..., 0]
+
+    def _sum(self, for_gap: Tensor, for_floor: Tensor, rows: slice) -> Tensor:
+        by_label = [
+            self.sample.sum_by_cell(for_gap, self.weights * share, rows).sum(dim=1)
+            for share in (1 - self.blurred, self.blurred)
+        ]
+        return torch.stack([torch.stack(by_label, dim=1), self.sample.sum_by_cell(for_floor, self.weights, rows)])
 
 
 def _chances(interest: Tensor, rows: float) -> Tensor:

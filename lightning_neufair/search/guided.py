@@ -7,19 +7,18 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from lightning_neufair.search import relaxation as relaxing
 from lightning_neufair.search.base import Candidate, Outcome, Problem, bounds
-from lightning_neufair.search.relaxation import Expedition, GuardedSearch, Relaxation
+from lightning_neufair.search.relaxation import STEPS_PER_FOCUS, Expedition, GuardedSearch, Relaxation
 from lightning_neufair.search.screen import Screen
 
-DEFAULT_STEPS = 240
-RELAXED_SHARE = 0.6
-UNROUNDED_SHARE = 0.4
-RATE = 0.15
+DEFAULT_STEPS = 300
+RELAXED_SHARE = 0.6  # Of the steps.
+UNROUNDED_SHARE = 0.4  # Of the relaxed steps, before any scale is frozen.
+RATE = 0.2
 STEPS_PER_SCREEN = 8
-STEPS_PER_FOCUS = 24
+MOVES_PER_FOCUS = 3 * STEPS_PER_SCREEN
 TEMPERATURE = 0.002
-GIVE_UP = 0.02
+GIVE_UP = 0.02  # Late in the search, a mask priced this far above the best is abandoned for it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +30,7 @@ class GuidedAnnealing(GuardedSearch):
         t: The share of the original F1 that a mask must keep on all the searched rows.
         min_dropped: The fewest units to drop.
         max_dropped: The most; no limit if None.
-        steps: Gradient steps and evaluated moves together; 400 if None.
+        steps: Gradient steps and evaluated moves together; 300 if None.
         time_limit: Seconds after which to stop. The mask then depends on the machine's speed.
         guard: Leave the model alone when its gap is within sampling noise.
     """
@@ -64,7 +63,7 @@ def _relax_and_round(expedition: Expedition, allowed: range, steps: int) -> Tens
         rounding_left = (1 - (step + 1) / steps) / (1 - UNROUNDED_SHARE)
         if (due := int(free.sum()) - round(len(scales) * min(1, rounding_left) ** 2)) > 0:
             _freeze(scales, free, torch.where(free, (scales - 0.5).abs(), -1).topk(due).indices, allowed[-1])
-        if (step + 1) % relaxing.STEPS_PER_FOCUS == 0:
+        if (step + 1) % STEPS_PER_FOCUS == 0:
             expedition.refocus(relaxation.candidate, eligible=False)
     dropped = min(max(int((scales < 0.5).sum()), allowed[0]), allowed[-1])
     return torch.ones_like(scales).index_fill(0, scales.argsort(stable=True)[:dropped], 0)
@@ -89,27 +88,27 @@ def _anneal(expedition: Expedition, scales: Tensor, allowed: range, steps: int, 
     expedition.refocus(Candidate(scales), eligible=True)
     tally, best, lowest = expedition.focus.exact, None, expedition.best_price
     for step in outcome.counting(steps, "Annealing"):
-        if step and step % STEPS_PER_FOCUS == 0:
+        if step and step % MOVES_PER_FOCUS == 0:
             # The sample only estimates the counts, so its best mask must prove itself on all rows.
             if best is not None and best is not scales:
                 expedition.refocus(Candidate(best), eligible=True)
-            if step > steps / 2 and expedition.price(tally, weight) > expedition.best_price + GIVE_UP:
+            if step > steps / 2 and outlook.price(tally, weight) > expedition.best_price + GIVE_UP:
                 scales = expedition.best.scales if int((expedition.best.scales == 0).sum()) in allowed else scales
             expedition.refocus(Candidate(scales), eligible=True)
             tally, best, lowest = expedition.focus.exact, None, expedition.best_price
         if step % STEPS_PER_SCREEN == 0:
             screen = Screen(expedition, scales)
         temperature = TEMPERATURE * (1 - step / steps)
-        weight = min(max(weight * (1.15 if outlook.shortfall(tally.hard) > 0 else 0.95), 0.3), 100)
+        weight = min(max(weight * (1.15 if outlook.shortfall(tally) > 0 else 0.95), 0.3), 100)
         trial = screen.propose(scales, tally, allowed, weight, temperature)
         if trial is None:
             continue
         outcome.steps += 1
         tried = expedition.focus.tally(Candidate(trial))
-        price = float(expedition.price(tried, weight))
-        if price < lowest and outlook.shortfall(tried.hard) <= 0:
+        price = float(outlook.price(tried, weight))
+        if price < lowest and outlook.shortfall(tried) <= 0:
             best, lowest = trial, price
-        rise = price - float(expedition.price(tally, weight))
+        rise = price - float(outlook.price(tally, weight))
         if rise <= 0 or math.exp(-rise / temperature) >= torch.rand((), generator=expedition.generator):
             scales, tally = trial, tried
     if best is not None:

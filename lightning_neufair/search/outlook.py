@@ -12,8 +12,8 @@ from lightning_neufair.search.base import Problem
 FEWEST_ROWS = 20  # A rate over fewer rows is mostly noise, and is not chased.
 SIGNIFICANCE = 0.05
 DRAWS = 32
-NOISE = 2.0
-SCORE_WORTH = 0.05
+NOISE = 1.8  # Standard errors by which a rate is disturbed. More than 1, since the search also fits the rows.
+SCORE_WORTH = 0.03  # Breaks ties between equally fair masks in favour of the held score.
 
 
 def within_noise(counts: np.ndarray, criteria: Criteria) -> str | None:
@@ -22,15 +22,16 @@ def within_noise(counts: np.ndarray, criteria: Criteria) -> str | None:
     if chance <= SIGNIFICANCE:
         return None
     small = (criteria.selected_and_totals(counts)[1] < FEWEST_ROWS).any()
+    caveat = f", without rates over fewer than {FEWEST_ROWS} rows" if small else ""
     return (
-        f"its gap of {100 * criteria.gap(counts):.1f} points on {counts.sum():,} searched rows is within sampling noise "
-        f"(p = {chance:.2f}{f', without rates over fewer than {FEWEST_ROWS} rows' if small else ''}), so a repair "
-        "would fit that noise. More rows may show a real gap; guard=False searches anyway"
+        f"its gap of {100 * criteria.gap(counts):.1f} points on {counts.sum():,} searched rows is within sampling "
+        f"noise (p = {chance:.2f}{caveat}), so a repair would fit that noise. More rows may show a real gap; "
+        "guard=False searches anyway"
     )
 
 
 class Outlook:
-    """Prices tables of positive decisions, shaped [group, label] or [group, label, candidate]."""
+    """Prices a tally (see `Focus`), or several stacked on a last axis."""
 
     def __init__(self, problem: Problem, generator: torch.Generator) -> None:
         self.criteria, self.floor = problem.criteria, problem.floor
@@ -54,13 +55,9 @@ class Outlook:
             self.influence[groups] += (torch.tensor(stratum) / sizes[:, None]).to(self.totals.device)
         self.influence += 1 / self.totals[:, 1].sum()
 
-    def _counts(self, positives: Tensor) -> Tensor:
-        totals = self.totals.view(*self.totals.shape, *[1] * (positives.ndim - 2))
-        return torch.stack([totals - positives, positives], dim=2)
-
-    def expected_gap(self, positives: Tensor) -> Tensor:
+    def expected_gap(self, tally: Tensor) -> Tensor:
         """The mean gap when each rate is disturbed by its sampling error, so that uncertain rates pull less."""
-        counts = self._counts(positives)
+        counts = self._counts(tally[0])
         widths = []
         for stratum, groups, errors in self.terms:
             rates = rate(counts, groups, stratum)[..., None]
@@ -68,11 +65,16 @@ class Outlook:
             widths.append(disturbed.amax(dim=0) - disturbed.amin(dim=0))
         return torch.stack(widths).amax(dim=0).mean(dim=-1)
 
-    def shortfall(self, positives: Tensor) -> Tensor:
+    def shortfall(self, tally: Tensor) -> Tensor:
         """How far the held score is below the aim, as a share of the original score. Negative is above."""
-        return self.headroom + (self.floor - self.criteria.held(self._counts(positives))) / self.original_score  # type: ignore[no-any-return]
+        held: Tensor = self.criteria.held(self._counts(tally[1]))
+        return self.headroom + (self.floor - held) / self.original_score
 
-    def price(self, smooth: Tensor, hard: Tensor, weight: float) -> Tensor:
+    def price(self, tally: Tensor, weight: float) -> Tensor:
         """The expected gap, with a small reward for the held score and a graded penalty below its floor."""
-        shortfall = self.shortfall(hard)
-        return self.expected_gap(smooth) + SCORE_WORTH * (shortfall - self.headroom) + weight * shortfall.clamp(min=0)
+        shortfall = self.shortfall(tally)
+        return self.expected_gap(tally) + SCORE_WORTH * (shortfall - self.headroom) + weight * shortfall.clamp(min=0)
+
+    def _counts(self, positives: Tensor) -> Tensor:
+        totals = self.totals.view(*self.totals.shape, *[1] * (positives.ndim - 2))
+        return torch.stack([totals - positives, positives], dim=2)

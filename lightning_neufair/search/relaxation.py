@@ -8,19 +8,14 @@ from torch import Tensor
 
 from lightning_neufair.evaluation.evaluator import NOT_DIFFERENTIABLE, gradient
 from lightning_neufair.metrics.criteria import Criteria
-from lightning_neufair.search import outlook as objective
 from lightning_neufair.search.base import Candidate, Outcome, Problem, Search
-from lightning_neufair.search.focus import Focus, Tally
-from lightning_neufair.search.outlook import Outlook, within_noise
+from lightning_neufair.search.focus import Focus, blurred_labels
+from lightning_neufair.search.outlook import SCORE_WORTH, Outlook, within_noise
 
 STEPS_PER_FOCUS = 12
-DUAL_RATE = 5.0
-AUGMENT = 30.0
-HEADROOM = 0.001
-MOST_HEADROOM = 0.006
+DUAL_RATE, STIFFNESS = 5.0, 30.0
+HEADROOM, MOST_HEADROOM = 0.001, 0.006
 MOMENTUM = 0.8
-EVEN = 0.5
-PULL = 0.05
 
 
 class GuardedSearch(Search):
@@ -45,12 +40,13 @@ class Expedition:
         self.outlook = Outlook(problem, self.generator)
         self.best_price = math.inf
         self.best = Candidate(problem.evaluator.unmasked())
+        self._blurred = blurred_labels(problem.evaluator, problem.evaluator.margins(self.best.scales))
         self.refocus(self.best, eligible=False)
         self.best_price = self._exact_price()
 
     def refocus(self, anchor: Candidate, eligible: bool) -> None:
         """Score `anchor` on all rows. If it is `eligible` as an answer and the best so far, record it."""
-        self.focus = Focus(self.problem, self.outlook, anchor, self._row_generator)
+        self.focus = Focus(self.problem, self.outlook, self._blurred, anchor, self._row_generator)
         if not eligible:
             return
         # Masks that are chosen on a sample tend to miss the floor narrowly, so each miss raises the aim.
@@ -60,11 +56,8 @@ class Expedition:
             self.best, self.best_price = anchor, self._exact_price()
             self.outcome.add(anchor, float(self.problem.criteria.gap(self.focus.counts)))
 
-    def price(self, tally: Tally, weight: float) -> Tensor:
-        return self.outlook.price(tally.smooth, tally.hard, weight)
-
     def _exact_price(self) -> float:
-        return float(self.price(self.focus.exact, 0))
+        return float(self.outlook.price(self.focus.exact, 0))
 
 
 class Relaxation:
@@ -90,18 +83,16 @@ class Relaxation:
     def candidate(self) -> Candidate:
         return Candidate(self.scales.clone(), float(self.point[-1]) * self._shift_unit)
 
-    def descend(self, rate: float) -> Tally:
+    def descend(self, rate: float) -> Tensor:
         """Take one step. Return the tally from before it."""
         expedition, outlook = self.expedition, self.expedition.outlook
         with torch.enable_grad():
             point = self.point.clone().requires_grad_()
             tally = expedition.focus.tally((point[:-1], point[-1] * self._shift_unit))
-            # The values are the mixed and the hard counts; the slopes are those of the soft ones.
-            slope = tally.soft - tally.soft.detach()
-            shortfall = outlook.shortfall(tally.hard.detach() + slope)
+            shortfall = outlook.shortfall(tally)
             violation = float(shortfall.detach())
-            weight = objective.SCORE_WORTH + max(0.0, self.multiplier + AUGMENT * violation)
-            loss = outlook.expected_gap(tally.smooth.detach() + slope) + weight * shortfall
+            weight = SCORE_WORTH + max(0.0, self.multiplier + STIFFNESS * violation)
+            loss = outlook.expected_gap(tally) + weight * shortfall
             (slopes,) = gradient(loss, [point])
         slopes = expedition.problem.evaluator.team.sum(slopes).nan_to_num(0, 0, 0)
         if not self._steps and not slopes[:-1].any():
@@ -113,9 +104,8 @@ class Relaxation:
         self._square.lerp_(slopes.square(), max(0.05, 1 / self._steps))
         size = self._square.sqrt()
         # A floor under Adam's divisor keeps units that barely matter from drifting as fast as the rest.
-        size = size + EVEN * size[:-1].mean() + 1e-12
+        size = size + size[:-1].mean() / 2 + 1e-12
         self.point -= rate * self.free * self._mean / (1 - MOMENTUM**self._steps) / size
-        self.point[:-1] += rate * PULL * self.free[:-1] * (1 - self.scales)
         self.scales.clamp_(0, self.highest)
         expedition.outcome.steps += 1
-        return Tally(tally.soft.detach(), tally.hard.detach())
+        return tally.detach()

@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from lightning_neufair.search import relaxation as relaxing
 from lightning_neufair.search.base import Outcome, Problem
-from lightning_neufair.search.relaxation import Expedition, GuardedSearch, Relaxation
+from lightning_neufair.search.relaxation import STEPS_PER_FOCUS, Expedition, GuardedSearch, Relaxation
 
 DEFAULT_STEPS = 240
 HIGHEST_SCALE = 4.0
@@ -38,9 +37,9 @@ class Rescaling(GuardedSearch):
         for step in expedition.outcome.counting(steps, "Rescaling"):
             candidate = relaxation.candidate
             tally = relaxation.descend(RATE * min(1, (step + 1) / 5, 2 * (1 - step / steps)))
-            if (price := float(expedition.price(tally, weight=1e3))) < lowest:
+            if (price := float(expedition.outlook.price(tally, weight=1e3))) < lowest:
                 best, lowest = candidate, price
-            if (step + 1) % relaxing.STEPS_PER_FOCUS == 0:
+            if (step + 1) % STEPS_PER_FOCUS == 0:
                 expedition.refocus(best, eligible=True)
                 lowest = math.inf
         expedition.refocus(best, eligible=True)

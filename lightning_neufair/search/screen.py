@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from lightning_neufair.search.focus import Tally
 from lightning_neufair.search.relaxation import Expedition
 
 PAIRS = 2000
@@ -17,7 +16,7 @@ class Screen:
         self.expedition, self.origin = expedition, scales
         by_flip = expedition.focus.changes_by_flip(scales)
         units = len(scales)
-        useful = (by_flip.abs().sum(dim=(0, 1)) > 1e-3).nonzero().flatten()
+        useful = (by_flip.abs().sum(dim=(0, 1, 2)) > 1e-3).nonzero().flatten()
         drawn = torch.randint(max(len(useful), 1), (2, PAIRS * bool(len(useful))), generator=expedition.generator)
         pairs = useful[drawn.to(useful.device)].sort(dim=0).values
         # A pair of one unit with itself stands for that single flip.
@@ -25,10 +24,11 @@ class Screen:
         self.moves = torch.stack([codes // units, codes % units])
         self.changes = self._sum_over_move(by_flip)
 
-    def propose(self, scales: Tensor, tally: Tally, allowed: range, weight: float, temperature: float) -> Tensor | None:
+    def propose(
+        self, scales: Tensor, tally: Tensor, allowed: range, weight: float, temperature: float
+    ) -> Tensor | None:
         """Return `scales` after the most promising untried move, or None if there is none."""
-        predicted = Tally(*(now[..., None] + self.changes for now in tally))
-        prices = self.expedition.price(predicted, weight)
+        prices = self.expedition.outlook.price(tally[..., None] + self.changes, weight)
         # Gumbel noise makes the choice a draw from the Boltzmann distribution of the predicted prices.
         noise = torch.empty(len(prices)).exponential_(generator=self.expedition.generator).log().to(prices)
         dropped = (scales == 0).sum() + self._sum_over_move(2 * scales - 1)

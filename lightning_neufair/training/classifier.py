@@ -44,7 +44,7 @@ class Classifier(LightningModule):
 
     @override
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.network(inputs).squeeze(-1)  # type: ignore[no-any-return]
+        return self.network(inputs).squeeze(-1)
 
     @override
     def training_step(self, batch: Batch) -> Tensor:

@@ -72,7 +72,9 @@ def fit(
         folder, Path(UNREPAIRED_FILE).stem, monitor="val_selection", mode="max", enable_version_counter=False
     )
     defaults = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
-    options = defaults | trainer_options | {"default_root_dir": folder, "callbacks": [saver, _EpochBar()]}
+    options: dict[str, Any] = (
+        defaults | trainer_options | {"default_root_dir": folder, "callbacks": [saver, _EpochBar()]}
+    )
     if options.get("max_epochs") is None:
         options["max_epochs"] = optimization.num_epochs(len(labels))
     trainer = Trainer(**options)

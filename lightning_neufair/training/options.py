@@ -11,7 +11,8 @@ class Architecture:
     dropout: float
 
     def __post_init__(self) -> None:
-        for width in self.hidden or [None]:
+        check_number("The number of layers in model.hidden", len(self.hidden), 1)
+        for width in self.hidden:
             check_number("Each of model.hidden", width, 1, 100_000, whole=True)
         check_number("model.dropout", self.dropout, 0, 0.95)
 

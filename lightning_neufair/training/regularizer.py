@@ -15,6 +15,7 @@ from lightning_neufair.rows.columns import MAX_GROUPS, GroupNumbering, group_key
 from lightning_neufair.rows.scores import ScoreReader
 
 MEMORY_ROWS = 1000  # The running moments forget at this rate, so that small batches are no noisier than large.
+SHARPNESS = 4.0
 AIM = 0.25  # The multipliers aim at this share of the tolerance, which leaves room for their own wandering.
 
 
@@ -30,6 +31,8 @@ class MomentRegularizer(nn.Module):
         groups: In place of that, the group values to compare. Other rows add nothing.
         favorable: The label that is good for the person; equal opportunity compares the rows that have it.
         orders: The powers m.
+        decisions: Also compare the mean decision, with the gradient of a sharp sigmoid. Matching the soft
+            moments alone leaves two or three points between the groups' decisions.
         tolerance: The largest acceptable difference in a moment.
         stiffness: The weight of the quadratic term.
         dual_rate: How fast the multipliers rise, for each batch of 256 rows or more.
@@ -49,16 +52,18 @@ class MomentRegularizer(nn.Module):
         groups: Sequence[Any] | None = None,
         favorable: int = 1,
         orders: Sequence[int] = (1, 2),
-        tolerance: float = 0.01,
-        stiffness: float = 4.0,
-        dual_rate: float = 0.3,
+        decisions: bool = True,
+        tolerance: float = 0.005,
+        stiffness: float = 2.0,
+        dual_rate: float = 0.1,
         weights: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
         self.groups = None if groups is None else [group_key(group) for group in groups]
         self.num_groups = num_groups if self.groups is None else len(self.groups)
         check_number("The number of groups", self.num_groups, 2, MAX_GROUPS, whole=True)
-        for order in orders or [None]:
+        check_number("The number of orders", len(orders), 1)
+        for order in orders:
             check_number("Each of orders", order, 1, 32, whole=True)
         for name, value in {"tolerance": tolerance, "stiffness": stiffness, "dual_rate": dual_rate}.items():
             check_number(name, value, 0)
@@ -67,9 +72,10 @@ class MomentRegularizer(nn.Module):
         self.orders, self.weights = list(orders), None if weights is None else [float(each) for each in weights]
         self.tolerance, self.stiffness, self.dual_rate = tolerance, stiffness, dual_rate
         self.strata = np.array(Criteria(metric, favorable).strata, dtype=float)
-        shape = (len(self.strata), self.num_groups)
-        self.register_buffer("multipliers", torch.zeros(*shape, len(self.orders)))
-        self.register_buffer("running", torch.zeros(*shape, 1 + len(self.orders)))  # Rows, then sums of powers.
+        self.decisions = decisions and weights is None
+        shape, terms = (len(self.strata), self.num_groups), len(self.orders) + self.decisions
+        self.register_buffer("multipliers", torch.zeros(*shape, terms))
+        self.register_buffer("running", torch.zeros(*shape, 1 + terms))  # Rows, then sums of powers.
 
     def forward(self, logits: Tensor, labels: Tensor, groups: Any) -> Tensor:
         powers, cells = self._read(logits, labels, groups)
@@ -97,9 +103,9 @@ class MomentRegularizer(nn.Module):
         # The value uses the running moments, and the gradient flows through this batch's. DDP averages the
         # ranks' gradients, where the sum is wanted.
         by_group = _centred(pull, sums) / np.maximum(sums[..., :1], 1) * ranks
-        by_cell = np.zeros((self.num_groups + 1, 2, len(self.orders)))
+        by_cell = np.zeros((self.num_groups + 1, 2, powers.shape[1]))
         by_cell[:-1] = np.einsum("sl,sgm->glm", self.strata, by_group)
-        linear = (powers * powers.new_tensor(by_cell.reshape(-1, len(self.orders)))[cells]).sum()
+        linear = (powers * powers.new_tensor(by_cell.reshape(-1, powers.shape[1]))[cells]).sum()
         return linear + (value - linear.item())
 
     @torch.no_grad()
@@ -113,7 +119,8 @@ class MomentRegularizer(nn.Module):
         return float(score) if violation <= self.tolerance else -violation
 
     def _read(self, logits: Tensor, labels: Tensor, groups: Any) -> tuple[Tensor, Tensor]:
-        chances = ScoreReader().margins(logits).sigmoid()
+        margins = ScoreReader().margins(logits)
+        chances = margins.sigmoid()
         rows = len(chances)
         if self.groups is not None and self.groups == list(range(self.num_groups)) and _is_index(groups):
             indices = groups.masked_fill((groups < 0) | (groups > self.num_groups), self.num_groups)
@@ -127,7 +134,11 @@ class MomentRegularizer(nn.Module):
         else:
             indices = read_group_indices(groups, rows, self.num_groups)
         cells = cell_of(indices.to(chances.device), read_labels(labels, rows).to(chances.device))
-        return chances[:, None] ** chances.new_tensor(self.orders), cells
+        terms = [chances if order == 1 else chances**order for order in self.orders]
+        if self.decisions:
+            sharp = torch.sigmoid(SHARPNESS * margins)
+            terms.append(sharp + ((margins > 0).float() - sharp.detach()))
+        return torch.stack(terms, dim=1), cells
 
     def _sums(self, powers: Tensor, cells: Tensor, across_ranks: bool) -> tuple[np.ndarray, int]:
         """Rows and sums of powers as [stratum, group, 1 + order], and how many ranks they cover."""
@@ -141,7 +152,7 @@ class MomentRegularizer(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The state follows the module's device but stays in float32, since bf16 would round its steps away.
-        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)  # type: ignore[no-any-return]
+        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
 
 
 def _is_index(groups: Any) -> bool:
@@ -152,7 +163,7 @@ def _centred(values: np.ndarray, sums: np.ndarray) -> np.ndarray:
     """Subtract each stratum's mean over the groups that have rows; the others give zero."""
     present = sums[..., :1] > 0
     mean = (values * present).sum(axis=1, keepdims=True) / np.maximum(present.sum(axis=1, keepdims=True), 1)
-    return (values - mean) * present  # type: ignore[no-any-return]
+    return (values - mean) * present
 
 
 def _differences(sums: np.ndarray) -> np.ndarray:
@@ -160,4 +171,4 @@ def _differences(sums: np.ndarray) -> np.ndarray:
 
 
 def _shrink(values: np.ndarray, by: float) -> np.ndarray:
-    return np.sign(values) * np.maximum(np.abs(values) - by, 0)  # type: ignore[no-any-return]
+    return np.sign(values) * np.maximum(np.abs(values) - by, 0)

@@ -1,0 +1,75 @@
+"""Networks that the project trains itself, and tables of means with 95% intervals."""
+
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+
+import hydra
+import numpy as np
+import torch
+from scipy import stats
+from tabulate import tabulate
+
+from lightning_neufair.cli import commands, config
+from lightning_neufair.data.dataset import Dataset
+from lightning_neufair.metrics.counts import cell_of
+from lightning_neufair.metrics.counts import tabulate as count
+from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.metrics.figures import Figures
+from lightning_neufair.training.fit import fit
+
+BENCHMARKS = {
+    "adult_sex": ["dataset=adult"],
+    "adult_race": ["dataset=adult", "dataset.protected=race"],
+    "compas_paper_sex": ["dataset=compas_paper"],
+    "compas_paper_race": ["dataset=compas_paper", "dataset.protected=race"],
+    "bank": ["dataset=bank"],
+    "default": ["dataset=default"],
+    "meps": ["dataset=meps"],
+    "compas_race": ["dataset=compas", "dataset.protected=race"],
+}
+
+
+def quiet():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+
+def prepare(overrides, seed):
+    """The options and the dataset that `train.py` would use."""
+    quiet()
+    with hydra.initialize_config_dir(str(Path(__file__).resolve().parent.parent / "conf"), version_base="1.3"):
+        options = config.checked(config.TrainConfig, hydra.compose("train", [*overrides, f"seed={seed}"]))
+    return options, Dataset.build(options.dataset, seed)
+
+
+def train(options, dataset):
+    regularizer = commands.regularizer_options(options, dataset)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = options.model, options.optimizer, regularizer, options.trainer, options.seed, Path(folder)
+        return fit(dataset, *settings).model
+
+
+def rows_of(dataset, part):
+    """One part of the split as (inputs, labels, groups)."""
+    return tuple(map(torch.cat, zip(*dataset.batches(part), strict=True)))
+
+
+def figures_of(decisions, rows, dataset, metric="equalized_odds"):
+    names = dataset.rows.group_names
+    cells = cell_of(rows[2].where(rows[2] >= 0, len(names)), rows[1]).numpy()
+    counts = count(cells, len(names), np.asarray(decisions).astype(int))
+    return Figures(counts, names, Criteria(metric, dataset.task.classes.favorable))
+
+
+def mean(values, digits=2, scale=1):
+    """A mean with the half-width of its 95% interval over seeds."""
+    values = scale * np.asarray(values, dtype=float)
+    if len(values) < 2:
+        return f"{values.mean():.{digits}f}"
+    return f"{values.mean():.{digits}f} ± {stats.t.ppf(0.975, len(values) - 1) * stats.sem(values):.{digits}f}"
+
+
+def markdown(lines, headers):
+    return tabulate(lines, headers, tablefmt="github", disable_numparse=True)

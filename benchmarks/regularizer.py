@@ -1,0 +1,113 @@
+"""The poster's comparison on Adult, the honest COMPAS and Wine, and what the regulariser adds to an epoch."""
+
+import argparse
+import time
+from unittest import mock
+
+import numpy as np
+import torch
+from fairret.loss import NormLoss
+from fairret.statistic import PositiveRate, TruePositiveRate
+from joblib import Parallel, delayed
+from torch import nn
+
+from lightning_neufair.data.splits import TEST, TRAIN, VALIDATION
+from lightning_neufair.tabular import prepare_repair
+from lightning_neufair.training.classifier import Classifier
+
+import peers
+from common import figures_of, markdown, mean, prepare, rows_of, train
+
+TASKS = {
+    "adult": ["dataset=adult", "metric=demographic_parity"],
+    "compas": ["dataset=compas", "dataset.protected=race", "metric=equal_opportunity"],
+    "wine": ["dataset=wine", "metric=demographic_parity"],
+}
+
+
+def reweighed_step(training):
+    """Kamiran and Calders: weigh each group and label so that the two look independent."""
+    sizes = torch.bincount(2 * training[2] + training[1]).view(-1, 2).float()
+    weights = sizes.sum(1, keepdim=True) * sizes.sum(0) / sizes.sum() / sizes
+
+    def step(model, batch):
+        inputs, labels, groups = batch
+        return nn.functional.binary_cross_entropy_with_logits(model(inputs), labels.float(), weights[groups, labels])
+
+    return step
+
+
+def fairret_step(metric, favorable):
+    penalty = NormLoss(PositiveRate() if metric == "demographic_parity" else TruePositiveRate())
+
+    def step(model, batch):
+        inputs, labels, groups = batch
+        logits, good = model(inputs), (labels == favorable).float()[:, None]
+        extra = () if metric == "demographic_parity" else (good,)
+        unfairness = penalty((2 * favorable - 1) * logits[:, None], nn.functional.one_hot(groups, 2).float(), *extra)
+        return nn.functional.binary_cross_entropy_with_logits(logits, labels.float()) + unfairness.nan_to_num()
+
+    return step
+
+
+def one_case(task, seed):
+    torch.set_num_threads(1)
+    options, dataset = prepare(TASKS[task], seed)
+    metric, favorable = options.metric, dataset.task.classes.favorable
+    training, validation, test = (rows_of(dataset, part) for part in (TRAIN, VALIDATION, TEST))
+    figures, seconds = {}, {}
+
+    def trained(name, *overrides):
+        chosen = prepare([*TASKS[task], *overrides], seed)[0]
+        start = time.perf_counter()
+        model = train(chosen, dataset)
+        seconds[name] = time.perf_counter() - start
+        figures[name] = figures_of(model(test[0]) > 0, test, dataset, metric)
+        return model
+
+    def repaired(model):
+        repair = prepare_repair(model, dataset, metric=metric, hold="accuracy", seed=seed)
+        return repair.run(repair.settings.search).holdout.after
+
+    for name, step in [("reweighing", reweighed_step(training)), ("fairret", fairret_step(metric, favorable))]:
+        with mock.patch.object(Classifier, "training_step", step):
+            trained(name)
+    plain = trained("unmodified")
+    decisions = peers.threshold_optimizer(plain, validation, test, metric, favorable, "accuracy_score", seed)
+    figures["ThresholdOptimizer"] = figures_of(decisions, test, dataset, metric)
+    figures["NeuFair"] = repaired(plain)
+    trained("first order", "regularizer=moments", "regularizer.orders=[1]")
+    figures["second order, then NeuFair"] = repaired(trained("second order", "regularizer=moments"))
+    return {name: (each.gap, each.accuracy) for name, each in figures.items()}, seconds["second order"] / seconds[
+        "unmodified"
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--jobs", type=int, default=-1)
+    options = parser.parse_args()
+    results = Parallel(options.jobs)(delayed(one_case)(task, seed) for seed in range(options.seeds) for task in TASKS)
+    by_task = {task: results[index :: len(TASKS)] for index, task in enumerate(TASKS)}
+    names = [
+        "unmodified",
+        "reweighing",
+        "ThresholdOptimizer",
+        "fairret",
+        "first order",
+        "second order",
+        "NeuFair",
+        "second order, then NeuFair",
+    ]
+    lines = [
+        [name, *(mean([case[name][which] for case, _ in cases], 3) for cases in by_task.values() for which in (0, 1))]
+        for name in names
+    ]
+    print(markdown(lines, ["", *(f"{task} {figure}" for task in TASKS for figure in ("gap", "accuracy"))]))
+    for task, cases in by_task.items():
+        print(f"{task}: the regulariser adds {np.median([ratio for _, ratio in cases]) - 1:.0%} to an epoch")
+
+
+if __name__ == "__main__":
+    main()
