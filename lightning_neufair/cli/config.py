@@ -33,6 +33,7 @@ class SearchConfig:
 class RegularizerConfig:
     enabled: bool
     orders: list[int] | None = None
+    decisions: bool | None = None
     tolerance: float | None = None
     stiffness: float | None = None
     dual_rate: float | None = None
