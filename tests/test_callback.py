@@ -82,7 +82,8 @@ import sys
 sys.modules["lightning_neufair"] = None
 sys.path.insert(0, {str(ROOT / "tests")!r})
 import projects, support
-print(*support.oracle(projects.Project.load_from_checkpoint({saver.best_model_path!r}, weights_only=True), projects.VALIDATION))
+model = projects.Project.load_from_checkpoint({saver.best_model_path!r}, weights_only=True)
+print(*support.oracle(model, projects.VALIDATION))
 """
     figures = tuple(map(float, python("-c", script).stdout.split()))
     assert figures == pytest.approx((callback.result.after.gap, callback.result.after.f1))

@@ -15,7 +15,12 @@ BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 def test_the_code_runs(page, command):
     given = {"__name__": "manual"}
     if page.name == "README.md":
-        given |= {"model": Project(), "train": training_loader(), "validation": loader(VALIDATION), "test": loader(TEST)}
+        given |= {
+            "model": Project(),
+            "train": training_loader(),
+            "validation": loader(VALIDATION),
+            "test": loader(TEST),
+        }
         given["model"].validation_step = lambda batch, index: given["model"].log("val_loss", 0.0)
     if page.name == "your-own-table.md":
         loans().to_csv("loans.csv", index=False)

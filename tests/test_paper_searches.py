@@ -76,12 +76,15 @@ def with_batch_norm():
         (with_batch_norm, None),
     ],
 )
-def test_incremental_counts_equal_the_hooked_forward_pass_over_a_long_walk(build, layers):
+def test_incremental_counts_equal_the_hooked_forward_pass_over_a_long_walk(build, layers, monkeypatch):
+    # Several blocks in each of three uneven parts, as a large problem would have.
+    monkeypatch.setattr("lightning_neufair.evaluation.incremental.WORK_FOR_A_THREAD", 1)
+    monkeypatch.setattr("lightning_neufair.evaluation.incremental.available_threads", lambda: 3)
     model = train(build(), steps=20)
     evaluator = problem_of(model, layers=layers).evaluator
-    with evaluating(model):
-        counter = fastest_counter(evaluator)
-    assert isinstance(counter, IncrementalCounter)
+    with evaluating(model), fastest_counter(evaluator) as counter:
+        assert isinstance(counter, IncrementalCounter)
+    counter.block, counter.threaded = 96, build is with_batch_norm
     rng, dropped = random.Random(0), set()
     for step in range(3000):
         unit = rng.choice(sorted(dropped) if len(dropped) > evaluator.units // 3 else range(evaluator.units))
@@ -100,8 +103,7 @@ def test_incremental_counts_equal_the_hooked_forward_pass_over_a_long_walk(build
 def test_other_models_are_not_taken_for_dense_chains(activation):
     model = train(mlp(9, 7, activation=activation), steps=20)
     evaluator = problem_of(model).evaluator
-    with evaluating(model):
-        counter = fastest_counter(evaluator)
+    with evaluating(model), fastest_counter(evaluator) as counter:
         assert type(counter) is MaskCounter
         assert (
             counter.counts_after(3) == count(hooked_logits(model, evaluator.layout.sites, [3], ROWS[0]), ROWS)
@@ -166,8 +168,8 @@ def test_the_temperature_gives_the_asked_acceptance_rate(acceptance):
 def test_a_walk_stays_within_its_bounds_and_proposes_neighbours_evenly():
     model = biased_model()
     problem = problem_of(model, PAIRS)
-    with evaluating(model):
-        walk = Walk(problem, Judge(problem, 3, None), range(2, 5))
+    with evaluating(model), fastest_counter(problem.evaluator) as counter:
+        walk = Walk(problem, counter, Judge(problem, 3, None), range(2, 5))
     sizes = set()
     for _ in range(500):
         walk.move(*walk.propose())

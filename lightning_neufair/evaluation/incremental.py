@@ -1,9 +1,13 @@
 """Exact counts for dense chains, recomputing only what a flip changes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+import numba
 import numpy as np
+import scipy.linalg  # noqa: F401 (loads the BLAS that numba calls, so that its threads can be limited)
 import torch
+from threadpoolctl import threadpool_limits
 
 from lightning_neufair.evaluation import kernels
 from lightning_neufair.evaluation.chain import Link, dense_chain
@@ -11,21 +15,35 @@ from lightning_neufair.evaluation.counter import MaskCounter
 from lightning_neufair.evaluation.evaluator import Evaluator
 from lightning_neufair.evaluation.pieces import Replay
 
-FLIPS_BETWEEN_REFRESHES = 256  # Rounding drifts under repeated updates.
+FLIPS_BETWEEN_REFRESHES = 512  # Rounding drifts under repeated updates.
+BLOCK_VALUES = 2**14  # Of one layer, in a block of rows.
+WORK_FOR_A_THREAD = 1e7  # Multiply-adds in a pass over all rows.
 
 
-def fastest_counter(evaluator: Evaluator) -> MaskCounter:
+@contextmanager
+def fastest_counter(evaluator: Evaluator) -> Iterator[MaskCounter]:
     links = dense_chain(evaluator)
     if links and 8 * len(evaluator.cells) * sum(link.weight.shape[1] for link in links) <= evaluator.memory:
-        return IncrementalCounter(evaluator, links)
-    return MaskCounter(evaluator)
+        with threadpool_limits(1, user_api="blas"):  # The kernels share out the rows themselves.
+            yield IncrementalCounter(evaluator, links)
+    else:
+        yield MaskCounter(evaluator)
+
+
+def available_threads() -> int:
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+
+
+def _empty(*shape: int) -> np.ndarray:
+    # torch aligns its arrays to cache lines, and NumPy does not.
+    return torch.empty(shape, dtype=torch.float32).numpy()
 
 
 class IncrementalCounter(MaskCounter):
     """Keeps every layer's pre-activations, and applies a flip as a rank-one change to the next layer's.
 
-    Layers are indexed [row, unit]. In memory the first and the last are unit-major, since they are read a unit
-    at a time; those between are row-major, since only the rows where a flipped unit is active are read.
+    The first and the last layer are unit-major, since they are read a unit at a time. Those between are
+    row-major, since only the rows where a flipped unit is active are read.
     """
 
     tried: int  # The unit whose flip `trial` holds, or -1.
@@ -35,33 +53,43 @@ class IncrementalCounter(MaskCounter):
     def __init__(self, evaluator: Evaluator, links: list[Link]) -> None:
         self.evaluator = evaluator
         cells = evaluator.cells.numpy()
-        order = np.argsort(cells, kind="stable")
-        self.edges = np.searchsorted(cells[order], np.arange(evaluator.num_cells + 1))
-        order = order[: self.edges[-1]]
-        rows = len(order)
+        worthwhile = int(len(cells) * evaluator.layout.load.multiply_adds / WORK_FOR_A_THREAD)
+        parts = max(1, min(worthwhile, available_threads()))
+        part_rows = -(-len(cells) // parts)
+        rows, self.last = parts * part_rows, len(links) - 1
+        # Rows are dealt in turn, so that each part has a like share of any unit's activity. Those that even out
+        # the parts are in no cell.
+        cells = np.pad(cells, (0, rows - len(cells)), constant_values=evaluator.num_cells)
+        dealt = np.argsort(cells, kind="stable").reshape(-1, parts).T
+        order = dealt.ravel() % len(evaluator.cells)
+        edges = [np.searchsorted(cells[part], np.arange(evaluator.num_cells + 1)) for part in dealt]
+        self.edges = np.array(edges) + part_rows * np.arange(parts)[:, None]
+        self.bounds, self.ends = np.arange(parts + 1) * part_rows, np.zeros(parts, dtype=np.int64)
+        self.threaded = parts > 1
+        depths = {link.site: depth for depth, link in enumerate(links)}
+        sites = evaluator.layout.sites
+        self.places = [(depths[index], unit) for index, site in enumerate(sites) for unit in range(site.units)]
 
         weights = [np.ascontiguousarray(link.weight.numpy().T) for link in links]
         # What a flip adds to the next layer for each unit of activity, as [whether kept, unit, next unit].
         self.changes = [np.stack([weight, -weight]) for weight in weights]
-        self.weights = [weight.copy() for weight in weights]  # With the dropped units' rows zeroed.
-        self.biases = [link.bias for link in links]
-        self.output_bias = np.float32(links[-1].bias.item())
-        self.slopes = [np.float32(link.slope) for link in links]
-        depths = {link.site: depth for depth, link in enumerate(links)}
-        sites = evaluator.layout.sites
-        self.places = [(depths[index], unit) for index, site in enumerate(sites) for unit in range(site.units)]
-        self.last = len(links) - 1
+        self.output = np.append(weights[-1], links[-1].bias.numpy())
+        # The dropped units' rows are zeroed. The last matrix is a view of `output`.
+        self.weights = (*(weight.copy() for weight in weights[:-1]), self.output[:-1, None])
+        self.biases = tuple(link.bias.numpy().copy() for link in links)
+        self.slopes = np.array([link.slope for link in links], dtype=np.float32)
 
-        # torch aligns its arrays to cache lines, and NumPy does not.
-        self.scratch = [torch.empty(rows * len(weight), dtype=torch.float32).numpy() for weight in weights]
-        self.layers = [self._shaped(torch.tensor(flat).numpy(), depth, rows) for depth, flat in enumerate(self.scratch)]
+        widths = [len(weight) for weight in weights]
         inputs = [tensor for piece in evaluator.pieces if isinstance(piece, Replay) for tensor in piece.by_row.values()]
-        self.layers[0][:] = torch.cat(inputs).numpy()[order]
-        self.margins, self.trial, self.activity, self.amounts = (np.empty(rows, dtype=np.float32) for _ in range(4))
+        self.first = torch.cat(inputs)[order].T.contiguous().numpy()
+        self.middle = tuple(_empty(rows, width) for width in widths[1:-1])
+        self.final = _empty(parts, widths[-1], part_rows)
+        self.changed = tuple(_empty(rows, width) for width in widths[2:])
+        self.margins, self.trial, self.activity = (_empty(rows) for _ in range(3))
         self.rows = np.empty(rows, dtype=np.uint32)
-        self.no_change = np.zeros(len(weights[-1]), dtype=np.float32)
         self.table = np.zeros((evaluator.num_groups + 1, 2, 2), dtype=np.int64)
         self.table_by_cell = self.table.reshape(-1, 2)
+        self.block = max(32, BLOCK_VALUES // max(widths))
         self.reset([])
 
     def reset(self, dropped: Sequence[int]) -> None:
@@ -86,13 +114,12 @@ class IncrementalCounter(MaskCounter):
             self._try(unit)
         depth = self.places[unit][0]
         if depth == self.last - 1:
-            kernels.change_units(self.layers[-1].T, self.activity, self.change)
+            kernels.adopt_shallow[self.threaded](self.bounds, self.activity, self.change, self.final)
         elif depth < self.last:
-            rows = self.rows[: self.active]
-            kernels.change_rows(self.layers[depth + 1], rows, self.amounts, self.change)
-            for later in range(depth + 2, self.last):
-                self.layers[later][rows] = self._shaped(self.scratch[later], later, self.active)
-            kernels.scatter_units(self.layers[-1].T, rows, self._shaped(self.scratch[-1], self.last, self.active).T)
+            kernels.adopt_deep[self.threaded](
+                self.bounds, self.block, depth, self.ends, self.rows, self.activity, self.change,
+                self.middle, self.changed, self.biases[-2], self.final,
+            )  # fmt: skip
         self._toggle(unit)
         self.margins, self.trial, self.tried = self.trial, self.margins, -1
         self.flips += 1
@@ -103,7 +130,8 @@ class IncrementalCounter(MaskCounter):
         if self.places[-1][0] != self.last:
             return super().counts_without(subsets)
         if self.shares is None or self.flips:
-            self.shares = self._activations(self.last).T * self.weights[-1]
+            layer = np.concatenate(self.final, axis=1)
+            self.shares = np.maximum(layer, self.slopes[-1] * layer) * self.weights[-1]
         counts = np.empty((len(subsets), *self.table_by_cell.shape), dtype=np.int64)
         first = len(self.places) - len(self.shares)
         kernels.count_subsets(self.margins, self.shares, subsets - first, self.edges, counts)
@@ -122,53 +150,31 @@ class IncrementalCounter(MaskCounter):
         """Fill `trial` with the margins after flipping `unit`, and keep what `flip` needs to adopt them."""
         depth, index = self.places[unit]
         self.tried, self.change = unit, self.changes[depth][self.kept[unit], index]
-        kernels.activate(self.layers[depth][:, index], self.slopes[depth], self.activity)
         if depth == self.last:
+            kernels.activate(self.final[:, index].ravel(), self.slopes[depth], self.activity)
             kernels.add_scaled(self.margins, self.change[0], self.activity, self.trial)
-        elif depth == self.last - 1:
-            self._read_out(self.layers[-1], self.change, self.trial)
+            return
+        source = self.middle[depth - 1][:, index] if depth else self.first[index]
+        if depth == self.last - 1:
+            kernels.try_shallow[self.threaded](
+                self.bounds, source, self.slopes, self.activity, self.change, self.final, self.output, self.trial
+            )
         else:
-            self._try_deep(depth)
-
-    def _try_deep(self, depth: int) -> None:
-        """Recompute the later layers, on the rows where the flipped unit is active."""
-        self.active = active = kernels.find_active(self.activity, self.rows, self.amounts)
-        rows, inputs = self.rows[:active], self._shaped(self.scratch[depth + 1], depth + 1, active)
-        kernels.changed_activations(
-            self.layers[depth + 1], rows, self.amounts, self.change, self.slopes[depth + 1], inputs
-        )
-        for later in range(depth + 2, self.last + 1):
-            layer = self._shaped(self.scratch[later], later, active)
-            self._multiply(later - 1, inputs, layer)
-            if later < self.last:
-                inputs = np.maximum(layer, self.slopes[later] * layer)
-        margins = np.empty(active, dtype=np.float32)
-        self._read_out(layer, self.no_change, margins)
-        self.trial[:] = self.margins
-        kernels.scatter_units(self.trial[None], rows, margins[None])
-
-    def _read_out(self, layer: np.ndarray, change: np.ndarray, out: np.ndarray) -> None:
-        weights = self.weights[-1].ravel()
-        kernels.changed_margins(layer.T, self.activity, change, self.slopes[-1], weights, self.output_bias, out)
-
-    def _multiply(self, depth: int, inputs: np.ndarray, out: np.ndarray) -> None:
-        # torch's threads are already running, and NumPy's would compete with them.
-        weight = torch.from_numpy(self.weights[depth])
-        torch.addmm(self.biases[depth], torch.from_numpy(inputs), weight, out=torch.from_numpy(out))
-
-    def _shaped(self, flat: np.ndarray, depth: int, rows: int) -> np.ndarray:
-        units = len(self.weights[depth])
-        return flat[: rows * units].reshape((rows, units), order="C" if 0 < depth < self.last else "F")
-
-    def _activations(self, depth: int) -> np.ndarray:
-        if self.slopes[depth] == 1:
-            return self.layers[depth]
-        self.tried = -1  # The buffer may hold a trial's layer.
-        kernels.activate(self.layers[depth].ravel("K"), self.slopes[depth], self.scratch[depth])
-        return self._shaped(self.scratch[depth], depth, len(self.margins))
+            self.trial[:] = self.margins
+            kernels.try_deep[self.threaded](
+                self.bounds, self.block, depth, source, self.slopes, self.ends, self.rows, self.activity, self.change,
+                self.middle, self.weights[1:-1], self.biases[1:-1], self.output, self.changed, self.trial,
+            )  # fmt: skip
 
     def _refresh(self) -> None:
-        for depth, out in enumerate([*self.layers[1:], self.margins[:, None]]):
-            self._multiply(depth, self._activations(depth), out)
-        self.flips, self.tried = 0, -1
-        self.shares = None
+        """Recompute every layer from the first."""
+        layer = torch.from_numpy(self.first).T
+        for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            if depth == self.last:
+                torch.from_numpy(self.final).copy_(layer.T.unflatten(1, (len(self.final), -1)).transpose(0, 1))
+            elif depth:
+                torch.from_numpy(self.middle[depth - 1]).copy_(layer)
+            active = torch.nn.functional.leaky_relu(layer, float(self.slopes[depth])) if depth else layer
+            layer = torch.addmm(torch.from_numpy(bias)[:, None], torch.from_numpy(weight).T, active.T).T
+        self.margins[:] = layer.flatten().numpy()
+        self.flips, self.tried, self.shares = 0, -1, None

@@ -42,6 +42,7 @@ class RandomWalk(Search):
 
     def run(self, problem: Problem) -> Outcome:
         # Imported here so that the default search never waits for numba.
+        from lightning_neufair.evaluation.incremental import fastest_counter
         from lightning_neufair.search.cost import Judge
         from lightning_neufair.search.walk import Walk
 
@@ -52,9 +53,12 @@ class RandomWalk(Search):
                 "Set min_dropped below max_dropped and the number of units, or use Exhaustive."
             )
         judge = Judge(problem, self.p, self.time_limit)
-        walk, outcome = Walk(problem, judge, allowed), judge.outcome
-        steps = DEFAULT_STEPS if self.steps is None and self.time_limit is None else self.steps
+        with fastest_counter(problem.evaluator) as counter:
+            self._anneal(Walk(problem, counter, judge, allowed), judge.outcome)
+        return judge.outcome
 
+    def _anneal(self, walk: "Walk", outcome: Outcome) -> None:
+        steps = DEFAULT_STEPS if self.steps is None and self.time_limit is None else self.steps
         initial_temperature = self.initial_temperature(walk)
         for step in outcome.counting(steps, "Searching"):
             outcome.steps += 1
@@ -63,7 +67,6 @@ class RandomWalk(Search):
             rise = cost - walk.cost
             if rise <= 0 or math.exp(-rise / temperature) >= walk.rng.random():
                 walk.move(unit, cost)
-        return outcome
 
     def initial_temperature(self, walk: "Walk") -> float:
         return math.inf

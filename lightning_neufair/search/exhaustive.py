@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from lightning_neufair.evaluation.counter import MaskCounter
 from lightning_neufair.progress import progress
 from lightning_neufair.search.annealing import paper_bounds
 from lightning_neufair.search.base import Outcome, Problem, Search
@@ -41,12 +42,16 @@ class Exhaustive(Search):
     def run(self, problem: Problem) -> Outcome:
         # Imported here so that the default search never waits for numba.
         from lightning_neufair.evaluation.incremental import fastest_counter
+
+        with fastest_counter(problem.evaluator) as counter:
+            return self._enumerate(problem, counter)
+
+    def _enumerate(self, problem: Problem, counter: MaskCounter) -> Outcome:
         from lightning_neufair.search.cost import Judge
 
         evaluator = problem.evaluator
         allowed = paper_bounds(self.min_dropped, self.max_dropped, evaluator.units)
         earlier = evaluator.units - evaluator.layout.sites[-1].units
-        counter = fastest_counter(evaluator)
         # A mask is a head, in the earlier sites, and a subset of the last site, which is cheap to vary.
         head_sizes = range(max(0, allowed[0] - (evaluator.units - earlier)), min(allowed[-1], earlier) + 1)
         masks, num_heads = _count(evaluator.units, allowed), _count(earlier, head_sizes)
@@ -98,11 +103,12 @@ class SingleNeuron(Search):
         from lightning_neufair.search.cost import Judge
 
         units = problem.evaluator.units
-        counter, judge = fastest_counter(problem.evaluator), Judge(problem, self.p, self.time_limit)
-        for step in judge.outcome.counting(min(units, self.steps or units), "Searching"):
-            judge.outcome.steps += 1
-            unit = units - 1 - step
-            judge.consider(*judge.cost(counter.counts_after(unit)), [unit])
+        judge = Judge(problem, self.p, self.time_limit)
+        with fastest_counter(problem.evaluator) as counter:
+            for step in judge.outcome.counting(min(units, self.steps or units), "Searching"):
+                judge.outcome.steps += 1
+                unit = units - 1 - step
+                judge.consider(*judge.cost(counter.counts_after(unit)), [unit])
         return judge.outcome
 
 

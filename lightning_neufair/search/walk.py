@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 
-from lightning_neufair.evaluation.incremental import fastest_counter
+from lightning_neufair.evaluation.counter import MaskCounter
 from lightning_neufair.search.base import Problem
 from lightning_neufair.search.cost import Judge
 
@@ -14,12 +14,12 @@ REMEMBERED_BITS = 2**27
 class Walk:
     """A current mask, starting at a random one, with its cost and the costs of masks already tried."""
 
-    def __init__(self, problem: Problem, judge: Judge, allowed: range) -> None:
+    def __init__(self, problem: Problem, counter: MaskCounter, judge: Judge, allowed: range) -> None:
         self.rng = random.Random(problem.seed)
         self.units = problem.evaluator.units
         self.fewest, self.most = allowed[0], allowed[-1]
         self.judge = judge
-        self.counter = fastest_counter(problem.evaluator)
+        self.counter = counter
         self.known: dict[int, tuple[float, bool]] = {}
         self.capacity = REMEMBERED_BITS // (self.units + 512)
         self.restart()
