@@ -1,5 +1,6 @@
 """Measuring a model with and without its mask, by plain forward passes."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from lightning_neufair.result import RepairResult
 from lightning_neufair.rows.batches import Batches
 from lightning_neufair.rows.scored import ScoredRows
 from lightning_neufair.rows.scorer import Scorer, evaluating
-from lightning_neufair.settings import Settings
+from lightning_neufair.rows.scores import ScoreReader
 from lightning_neufair.team import Team
 
 
@@ -39,21 +40,27 @@ def compare(
 
 
 def with_holdout(
-    result: RepairResult, scorer: Scorer, batches: Batches, settings: Settings, team: Team
+    result: RepairResult, scorer: Scorer, batches: Batches, groups: Sequence[Hashable] | None, team: Team
 ) -> RepairResult:
-    """Return `result` with its held-out figures taken on `batches`. The model ends as it began."""
-    model, mask = scorer.model, result.mask
+    """Add held-out figures on `batches`, by the repair's own metric and threshold. The model ends as it began."""
+    model, mask, about = scorer.model, result.mask, result.provenance
+    scorer = Scorer(model, scorer.step, ScoreReader(about["scores"], about["threshold"]), scorer.precision)
     was_applied = mask.is_applied(model)
     with evaluating(model):
         try:
             mask.undo(model)
-            before = after = ScoredRows.score(scorer, batches, settings.groups, team)
+            before = after = ScoredRows.score(scorer, batches, groups, team)
             if result.repaired:
                 mask.apply(model)
                 after = before.rescored(scorer)
         finally:
             (mask.apply if was_applied else mask.undo)(model)
     holdout = compare(
-        before, after, settings.criteria, scorer.reader.cut, result.baseline_cut, result.provenance["searched_counts"]
+        before,
+        after,
+        result.searched.criteria,
+        scorer.reader.cut,
+        result.baseline_cut,
+        result.provenance["searched_counts"],
     )
     return replace(result, holdout=holdout)

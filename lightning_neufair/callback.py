@@ -1,14 +1,15 @@
 """The repair as a Lightning callback."""
 
 import logging
+import posixpath
 import warnings
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import fsspec
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
@@ -17,7 +18,7 @@ from lightning_neufair.audit import with_holdout
 from lightning_neufair.checkpoint import KEY, UNAVERAGED, UNAVERAGED_ORIGINAL, result_in
 from lightning_neufair.checks import check_choice
 from lightning_neufair.fitting import loaders, processes, weights
-from lightning_neufair.masking.mask import NeuronMask, fingerprint
+from lightning_neufair.masking.mask import fingerprint, last_applied
 from lightning_neufair.repair import Repair, check_batch
 from lightning_neufair.report.data import logged_metrics
 from lightning_neufair.report.text import summary
@@ -25,12 +26,9 @@ from lightning_neufair.result import RepairResult
 from lightning_neufair.rows.batches import Batches
 from lightning_neufair.rows.scorer import Scorer, evaluating
 from lightning_neufair.settings import Settings
-from lightning_neufair.team import Team
+from lightning_neufair.team import OtherRankFailed, Team
 
 log = logging.getLogger("lightning_neufair")
-
-# The last mask of each module, kept off the module so that it pickles without this library.
-_masks: weakref.WeakKeyDictionary[LightningModule, NeuronMask] = weakref.WeakKeyDictionary()
 
 
 class NeuFairRepair(Callback):
@@ -83,6 +81,9 @@ class NeuFairRepair(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == self.stage:
             processes.check_strategy(trainer)
+        if self.report and trainer.is_global_zero:
+            system, path = fsspec.url_to_fs(str(self.report))
+            system.makedirs(posixpath.dirname(path), exist_ok=True)
         if stage == self.stage == "validate" and processes.is_spawned(trainer):
             raise ValueError("Spawned workers return no weights from `validate`. Use strategy='ddp' or one device.")
 
@@ -129,7 +130,7 @@ class NeuFairRepair(Callback):
         try:
             self._repair(trainer, pl_module)
         except Exception as error:
-            if trainer.fast_dev_run and isinstance(error, ValueError):  # type: ignore[attr-defined]
+            if trainer.fast_dev_run and isinstance(error, ValueError | OtherRankFailed):  # type: ignore[attr-defined]
                 log.warning("The model is not repaired, since fast_dev_run gives too little to work with: %s", error)
                 return
             error.add_note(f"NeuFairRepair did not repair the model. {weights.rescue(trainer)}")
@@ -137,8 +138,8 @@ class NeuFairRepair(Callback):
         self._publish(trainer)
 
     @override
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == self.stage == "validate":
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == self.stage == "validate":
             self._repair(trainer, pl_module)
             self._publish(trainer)
 
@@ -148,18 +149,17 @@ class NeuFairRepair(Callback):
             log.warning("The model is not repaired: the run stopped before NeuFairRepair had finished.")
 
     @override
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._holds_repair(trainer, pl_module)
+
+    @override
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._test = None
-        if self.result is None or fingerprint(pl_module) != self.result.mask.repaired:
-            warnings.warn(
-                "NeuFairRepair did not repair the weights under test. Test the module that `fit` left, or "
-                "the repaired checkpoint.",
-                stacklevel=1,
-            )
+        if not self._holds_repair(trainer, pl_module):
             return
         loader = loaders.choose(trainer.test_dataloaders, self.test_dataloader, "test_dataloader")
         self._test = loader.position, Batches(self.settings.memory)
-        self._test[1].real_rows = loaders.real_rows(loader.batches)
+        self._test[1].padding = loaders.padding_of(loader.batches)
 
     @override
     def on_test_batch_start(
@@ -175,7 +175,8 @@ class NeuFairRepair(Callback):
         batches, team, self._test = self._test[1], processes.team_of(trainer), None
         try:
             with team.failing_together():
-                result = with_holdout(self.result, self._scorer(trainer, pl_module), batches, self.settings, team)
+                scorer, groups = self._scorer(trainer, pl_module), self.result.provenance["groups"]
+                result = with_holdout(self.result, scorer, batches, groups, team)
         except Exception as error:
             warnings.warn(f"NeuFairRepair has no held-out figures, as the test rows gave {error!r}", stacklevel=1)
             return
@@ -183,6 +184,21 @@ class NeuFairRepair(Callback):
         held_out = {name: value for name, value in logged_metrics(result).items() if "holdout" in name}
         pl_module.log_dict(held_out, reduce_fx="max", sync_dist=True)  # Every rank has the same values.
         self._show(trainer, result)
+
+    def _holds_repair(self, trainer: Trainer, module: LightningModule) -> bool:
+        """Whether the module has the weights that a repair left. If not, warn."""
+        digest = fingerprint(module)
+        if not (self.result and self.result.mask.repaired == digest) and trainer.ckpt_path:
+            with suppress(ValueError, OSError):
+                self._mailbox.put(weights.result_of(trainer) or self.result, trainer)
+        if self.result and self.result.mask.repaired == digest:
+            return True
+        warnings.warn(
+            "NeuFairRepair has no record of repairing the weights in use. Use the module that `fit` left, or pass "
+            "the repaired checkpoint as ckpt_path.",
+            stacklevel=1,
+        )
+        return False
 
     def _repair(self, trainer: Trainer, module: LightningModule) -> None:
         with self._as_in_validation(trainer, module) as team, weights.restored_on_failure(module):
@@ -197,7 +213,6 @@ class NeuFairRepair(Callback):
             result = repair.run(self.settings.search)
             result = replace(result, provenance=result.provenance | {"weights": source.description})
             path = source.store(result)
-        _masks[module] = result.mask
         self._mailbox.put(replace(result, provenance=result.provenance | {"checkpoint": path}), trainer)
 
     def _publish(self, trainer: Trainer) -> None:
@@ -222,7 +237,7 @@ class NeuFairRepair(Callback):
                 result.save_report(self.report)
 
     def _undo_earlier_repair(self, trainer: Trainer, module: LightningModule) -> None:
-        for mask in filter(None, [self.result.mask if self.result else None, _masks.get(module)]):
+        for mask in filter(None, [self.result.mask if self.result else None, last_applied(module)]):
             for holder in (module, *loaders.averaged_copies(trainer)):
                 mask.undo_if_applied(holder)
 

@@ -41,10 +41,18 @@ def load_result(path: PathLike) -> RepairResult:
 def write_checkpoint(checkpoint: Mapping[str, Any], model: nn.Module, result: RepairResult, path: PathLike) -> None:
     """Write `checkpoint` with the model's weights and the result's record. A failure leaves `path` as it was."""
     state = checkpoint["state_dict"].copy()
+    stored_as = {plain_name(key): key for key in state}
     for key, value in model.state_dict().items():
-        # A checkpoint may leave frozen weights out, but never the repaired ones.
-        if isinstance(value, Tensor) and (key in state or plain_name(key).rpartition(".")[0] in result.mask.layers):
-            state[key] = value.cpu()
+        name = plain_name(key)
+        if name not in stored_as and name.rpartition(".")[0] in result.mask.layers:
+            if getattr(model, "strict_loading", True):
+                raise ValueError(
+                    f"{path} does not store the weight {name!r} under that name, so the repair cannot be written to "
+                    "it. Keep that key as it is in on_save_checkpoint, or call repair_model and save the model."
+                )
+            stored_as[name] = key  # A checkpoint may leave frozen weights out, but never the repaired ones.
+        if name in stored_as and isinstance(value, Tensor):
+            state[stored_as[name]] = value.cpu()
     contents = {key: value for key, value in checkpoint.items() if key != KEY} | {"state_dict": state}
     if UNAVERAGED_ORIGINAL in contents:
         contents[UNAVERAGED] = contents.pop(UNAVERAGED_ORIGINAL)

@@ -19,7 +19,7 @@ from lightning_neufair.checks import listing, suggest
 from lightning_neufair.evaluation.caching import agree
 from lightning_neufair.evaluation.evaluator import Evaluator
 from lightning_neufair.masking.discovery import find_layout
-from lightning_neufair.masking.mask import NeuronMask
+from lightning_neufair.masking.mask import NeuronMask, without_repair
 from lightning_neufair.masking.sites import modules_by_name
 from lightning_neufair.metrics.scores import best_threshold
 from lightning_neufair.result import RepairResult
@@ -77,7 +77,10 @@ def repair_model(
         seed: One seed gives one mask, unless the search has a time limit.
     """
     settings = Settings(step, search, metric, favorable, hold, groups, layers, scores, threshold, memory_gb, seed)
-    result = Repair(settings.scorer(model), data, extra_data, holdout, settings, Team()).run(settings.search)
+    with without_repair(model, restore=False) as undone:
+        result = Repair(settings.scorer(model), data, extra_data, holdout, settings, Team()).run(settings.search)
+    if undone:
+        result.notes.append("An earlier repair of this model was undone first. `before` is the original model.")
     if not result.repaired:
         log.warning("The model is not repaired: %s.", result.reason)
     return result
@@ -105,6 +108,7 @@ class Repair:
         with evaluating(self.model):
             batches = self._collect(data, "data")
             self.layout = team.gather(find_layout(self.scorer, batches[0], settings.layers))[0]
+            self._note_zeroed_inputs()
             self.rows = ScoredRows.score(self.scorer, batches, settings.groups, team)
             self.counts = self.rows.counts()
             self._check_comparable()
@@ -125,7 +129,13 @@ class Repair:
                 return self._result(search, NeuronMask.empty(self.model), self.rows, None, reason)
             evaluator = Evaluator.build(self.scorer, self.layout, parts, self.settings.memory)
             can_shift = all(self.team.gather(self._bias_shifts_margins(evaluator)))
-            problem = Problem(evaluator, self.settings.criteria, counts, search.t, self.settings.seed, can_shift)
+            criteria, seed = self.settings.criteria, self.settings.seed
+            problem = Problem(evaluator, criteria, counts, search.t, seed, search.fewest_rows, can_shift)
+            if (criteria.without_small_cells(counts, search.fewest_rows) != counts).any():
+                self.notes.append(
+                    f"Rates over fewer than {search.fewest_rows} searched rows did not guide the search. "
+                    "The reported gaps include them."
+                )
             return self._adopt_best(search, search.run(problem), parts)
 
     def _adopt_best(self, search: Search, outcome: Outcome, parts: list[ScoredRows]) -> RepairResult:
@@ -178,6 +188,7 @@ class Repair:
             provenance={
                 "search": {"name": search.name, **_plain(asdict(search))} if search else {"name": "none"},  # type: ignore[call-overload]
                 "seed": self.settings.seed,
+                "groups": self.settings.groups,
                 "scores": self.settings.reader.kind or "logits",
                 "threshold": float(self.settings.reader.threshold),
                 "searched_rows": int(np.sum(self._searched_counts)),
@@ -204,6 +215,14 @@ class Repair:
         if batches.cut_short:
             self.notes.append(f"{name} is a stream of unknown length; its first {len(batches):,} batches were used.")
         return batches
+
+    def _note_zeroed_inputs(self) -> None:
+        layers: dict[str, Any] = modules_by_name(self.model)
+        if any(not layers[site.name].weight.transpose(0, 1).flatten(1).any(dim=1).all() for site in self.layout.sites):
+            self.notes.append(
+                "Some units were already dropped. If these are repaired weights, the losses in F1 add up: "
+                "undo that repair first with load_result(path).mask.undo(model)."
+            )
 
     def _check_comparable(self) -> None:
         groups, sizes = self.rows.groups, self.counts[:-1].sum(axis=2)

@@ -132,10 +132,9 @@ class TableModel:
         if len(set(groups.codes[chosen].tolist()) - {-1}) < 2:
             raise ValueError("A report needs rows with a target from two groups or more. Add such rows.")
         rows = Rows(inputs, torch.from_numpy(labels), torch.from_numpy(groups.codes), groups.names)
-        criteria = self.result.searched.criteria
-        settings = Settings(groups=range(len(groups.names)), scores="logits", **vars(criteria))
+        settings = Settings(groups=range(len(groups.names)))
         batches = Batches.collect(rows.batches(chosen), settings.memory, "The table")
-        result = with_holdout(self.result, settings.scorer(self.model), batches, settings, Team())
+        result = with_holdout(self.result, settings.scorer(self.model), batches, settings.groups, Team())
         assert result.holdout is not None
         holdout = replace(result.holdout, groups=[*groups.names])
         return replace(result, holdout=holdout, notes=[*result.notes, *incomplete_rows(labels, groups)])

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tabulate import tabulate
 from torch import nn
 
+from lightning_neufair.masking.mask import without_repair
 from lightning_neufair.repair import Data, Repair
 from lightning_neufair.report.words import decimal, points
 from lightning_neufair.result import RepairResult
@@ -77,4 +78,5 @@ def frontier(
     would spend those rows.
     """
     settings = Settings(**options)
-    return Frontier.explore(Repair(settings.scorer(model), data, extra_data, None, settings, Team()), t)
+    with without_repair(model, restore=True):
+        return Frontier.explore(Repair(settings.scorer(model), data, extra_data, None, settings, Team()), t)

@@ -236,3 +236,17 @@ def test_the_search_runs_on_the_models_device(kind):
     result = nf.repair_model(model, batches(ROWS), search=kind(steps=100), extra_data=batches(population(30_000, 3)))
     assert result.repaired
     assert oracle(model.cpu(), ROWS)[0] == pytest.approx(result.after.gap, abs=0.005)
+
+
+def test_a_second_head_keeps_its_outputs():
+    def run(m, x):
+        trunk = m.b(m.a(x).relu()).relu()
+        m.amounts = m.other(trunk)
+        return m.out(trunk)
+
+    model = train(three(run, other=nn.Linear(16, 1)))
+    model(ROWS[0])
+    amounts = model.amounts
+    assert list(nf.repair_model(model, batches(ROWS)).mask.scales) == ["out"]
+    model(ROWS[0])
+    assert torch.equal(model.amounts, amounts)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pytest
 import pytorch_lightning
 import torch
@@ -18,12 +19,13 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.tuner import Tuner
+from omegaconf import OmegaConf
 from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_neufair as nf
 
 from projects import QUIET, TEST, VALIDATION, Data, Project, Steps, loader, training_loader
-from support import ROOT, batches, has_hooks, oracle, population, python, same_weights, weights
+from support import ROOT, batches, has_hooks, mlp, oracle, population, python, same_weights, weights
 
 
 def repairing(**options):
@@ -112,7 +114,7 @@ def test_a_new_callback_reports_on_a_repaired_checkpoint_and_warns_of_any_other(
     trainer = L.Trainer(**QUIET, callbacks=[callback := repairing()])
     trainer.test(model := Project(), loader(TEST), ckpt_path=saver.best_model_path)
     assert callback.result.holdout.after.gap == pytest.approx(oracle(model, TEST)[0])
-    with pytest.warns(UserWarning, match="did not repair the weights under test"):
+    with pytest.warns(UserWarning, match="no record of repairing"):
         trainer.test(Project(), loader(TEST))
 
 
@@ -303,7 +305,7 @@ class Stream(IterableDataset):
 
 @pytest.mark.parametrize(("endless", "rows"), [(False, 1501), (True, 1000)])
 def test_dict_batches_from_iterable_datasets_through_the_transfer_hooks(endless, rows):
-    callback, model = repairing(), WithoutForward()
+    callback, model = repairing(extra_data="train"), WithoutForward()
     trainer = L.Trainer(**QUIET, max_epochs=2, callbacks=[callback], limit_val_batches=4 if endless else 1.0)
     trainer.fit(
         model, DataLoader(Stream(population(2000, 100, bias=1.6)), 100), DataLoader(Stream(VALIDATION, endless), 250)
@@ -342,3 +344,64 @@ def test_a_model_that_is_left_alone_keeps_its_file_and_says_why(capsys):
     assert "not repaired" in capsys.readouterr().out
     assert "neufair" not in stored(saver.best_model_path)
     assert same_weights(model, stored(saver.best_model_path)["state_dict"])
+
+
+class Scheduled(Project):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: np.cos(epoch / 10))]
+
+
+class Configured(Project):
+    def __init__(self, config):
+        L.LightningModule.__init__(self)
+        self.save_hyperparameters(config)
+        self.net = mlp(24, 16)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        Scheduled,
+        lambda: Project(extra=[np.float32(2), torch.nn.functional.relu, torch.nn.functional.gelu]),
+        lambda: Configured(OmegaConf.create({"best_epoch": 1, "lr": 0.02, "sizes": [1, 2]})),
+    ],
+    ids=["numpy_rate", "activations", "omegaconf"],
+)
+def test_what_real_projects_put_in_their_checkpoints(build):
+    _, model = fit(best(), callback := repairing(), model=build())
+    assert_repaired(callback, model)
+
+
+class CompiledInside(Project):
+    def __init__(self, best_epoch=1, lr=0.02, extra=None):
+        super().__init__(best_epoch, lr, extra)
+        self.net = torch.compile(self.net, backend="eager")
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {k.replace("_orig_mod.", ""): v for k, v in checkpoint["state_dict"].items()}
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {k.replace("net.", "net._orig_mod."): v for k, v in checkpoint["state_dict"].items()}
+
+
+def test_a_module_that_strips_the_compilers_prefix_from_its_checkpoints():
+    fit(saver := best(), callback := repairing(), model=CompiledInside())
+    assert_repaired(callback, Project.load_from_checkpoint(saver.best_model_path))
+
+
+def test_a_weights_only_checkpoint_is_tested_by_its_own_settings():
+    options = {"metric": "demographic_parity", "threshold": 0.3, "holdout": loader(TEST), "report": "new/report.html"}
+    fit(saver := best(save_weights_only=True), first := repairing(**options))
+    trainer = L.Trainer(**QUIET, callbacks=[second := repairing()])
+    trainer.test(Project(), loader(TEST), ckpt_path=saver.best_model_path)
+    assert second.result.to_dict()["test"] == first.result.to_dict()["test"]
+    with pytest.warns(UserWarning, match="no record of repairing"):
+        trainer.predict(Project(), [TEST[0]])
+
+
+def test_an_averaged_model_resumes_from_the_file_that_became_best():
+    trainer, _ = fit(StochasticWeightAveraging(0.01, swa_epoch_start=1), repairing())
+    _, model = fit(callback := repairing(), ckpt_path=trainer.checkpoint_callback.best_model_path, max_epochs=4)
+    assert_repaired(callback, model)
+    assert callback.result.notes == []

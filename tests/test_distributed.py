@@ -1,7 +1,9 @@
 import pytest
 import torch
+from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_neufair as nf
+from lightning_neufair.fitting.loaders import padding_of
 
 from projects import TEST, VALIDATION, loader
 from support import ROOT, oracle, python, same_weights
@@ -45,3 +47,14 @@ def test_an_error_on_one_rank_does_not_hang_the_other():
     assert done.returncode != 0
     assert "a bad shard" in done.stderr
     assert "neufair" not in torch.load("best.ckpt")
+
+
+@pytest.mark.parametrize(("items", "batch_size", "rows_an_item"), [(33, 4, 1), (32, 4, 1), (7, None, 50), (33, 4, 3)])
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_samplers_padding_is_found_whatever_an_item_holds(items, batch_size, rows_an_item, ranks):
+    dataset, counted = [torch.zeros(rows_an_item)] * items, 0
+    for rank in range(ranks):
+        shard = DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset, ranks, rank))
+        sizes, padding = [batch.numel() for batch in shard], padding_of(shard)
+        counted += sum(sizes) - (padding.rows(sizes) if padding else 0)
+    assert counted == items * rows_an_item

@@ -116,3 +116,13 @@ def test_a_model_without_gradients_is_pointed_to_annealing(ending):
         nf.repair_model(model, batches(ROWS))
     assert same_weights(model, biased_model())
     assert nf.repair_model(model, [ROWS], search=nf.SimulatedAnnealing(steps=200)).repaired
+
+
+def test_groups_of_one_row_do_not_block_the_repair():
+    x, y, group = (column.clone() for column in ROWS)
+    with torch.no_grad():
+        logits = biased_model()(x).flatten().masked_fill(y == 0, 0)
+    group[logits.argmin()], group[logits.argmax()] = 2, 3
+    result = nf.repair_model(model := biased_model(), [(x, y, group)])
+    assert oracle(model, EVERYONE)[0] < oracle(biased_model(), EVERYONE)[0] / 2
+    assert "fewer than 20" in result.notes[0]

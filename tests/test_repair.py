@@ -268,3 +268,18 @@ def test_imports_stay_light():
     ours = python("-c", f"import lightning_neufair as nf; nf.NeuFairRepair(); {loaded}").stdout
     assert ours == python("-c", f"import lightning; {loaded}").stdout
     assert python("-c", f"import lightning_neufair as nf; nf.repair_model; {loaded}").stdout.strip() == "[]"
+
+
+def test_repairs_do_not_stack():
+    model = biased_model()
+    first = nf.repair_model(model, batches(ROWS), search=QUICK)
+    with pytest.raises(ValueError):
+        nf.repair_model(model, [])
+    assert first.mask.is_applied(model)
+    second = nf.repair_model(model, batches(ROWS), search=QUICK, seed=1)
+    assert second.before == first.before
+    copied = biased_model()
+    copied.load_state_dict(model.state_dict())
+    assert "already dropped" in nf.repair_model(copied, batches(ROWS), search=nf.SingleNeuron()).notes[0]
+    second.mask.undo(model)
+    assert same_weights(model, biased_model())

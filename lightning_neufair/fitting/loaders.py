@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DistributedSampler
 
 from lightning_neufair.checks import listing
-from lightning_neufair.rows.batches import Batches, has_length
+from lightning_neufair.rows.batches import Batches, Padding, has_length
 
 Choice = int | str | None
 
@@ -76,17 +76,22 @@ def validation_loader(trainer: Any, choice: Choice) -> Loader:
 
 def training_loader(trainer: Any) -> Loader:
     source = trainer.fit_loop._data_source
-    loaders = trainer.train_dataloader or (source.dataloader() if source.is_defined() else ())
+    loaders = trainer.train_dataloader
+    if loaders is None:
+        loaders = source.dataloader() if source.is_defined() else ()
     if len(_by_name(loaders)) != 1:
         raise ValueError("extra_data='train' needs exactly one training loader. Pass the loader itself as extra_data.")
     return choose(loaders, None, "extra_data")
 
 
-def real_rows(loader: Any) -> int | None:
-    """How many of this rank's rows are not repeats that a distributed sampler added to even out the shards."""
-    for sampler in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
+def padding_of(loader: Any) -> Padding | None:
+    """Describe the item, if any, that a distributed sampler repeats at this rank's end to even out the shards."""
+    batcher = getattr(loader, "batch_sampler", None)
+    for sampler in (getattr(loader, "sampler", None), getattr(batcher, "sampler", None)):
         if isinstance(sampler, DistributedSampler):
-            return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+            size = getattr(batcher, "batch_size", 1)
+            padded = len(sampler) > len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+            return Padding(*divmod(len(sampler) - 1, size)) if padded else None
     return None
 
 
@@ -101,7 +106,7 @@ def collect(trainer: Any, loader: Loader, budget: float) -> Batches:
     limit = None if loader.limit == float("inf") else int(loader.limit)
     batches = Batches(budget)
     batches.extend(map(transferred, islice(loader.batches, limit)), endless=not (limit or has_length(loader.batches)))
-    batches.real_rows = real_rows(loader.batches)
+    batches.padding = padding_of(loader.batches)
     return batches
 
 

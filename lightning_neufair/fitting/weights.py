@@ -5,9 +5,11 @@ import os
 import pkgutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import fsspec
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,33 +23,34 @@ from lightning_neufair.checkpoint import (
 )
 from lightning_neufair.files import read_tensors
 from lightning_neufair.fitting.loaders import averaged_copies
+from lightning_neufair.masking.sites import plain_name
 from lightning_neufair.result import RepairResult
 from lightning_neufair.team import Team
 
-TRAINING_STATE = (
-    "optimizer_states",
-    "lr_schedulers",
-    "loops",
-    "callbacks",
-    "averaging_state",
-    UNAVERAGED,
-    UNAVERAGED_ORIGINAL,
-)
+OPTIMIZER_STATE = ("optimizer_states", "lr_schedulers", "loops")
+AVERAGING_STATE = ("averaging_state", UNAVERAGED, UNAVERAGED_ORIGINAL)
 
 
 def _hyperparameters(trainer: Any) -> io.BytesIO:
+    """The module's and the datamodule's, as a checkpoint would hold them, and NumPy's ways of storing numbers."""
+    owners = (owner.hparams for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None)
+    contents = [dict(each) if isinstance(each, dict) else each for each in owners]
     buffer = io.BytesIO()
-    owners = (owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None)
-    torch.save({index: dict(owner.hparams) for index, owner in enumerate(owners)}, buffer)
+    torch.save({"hyperparameters": contents, "numpy": [np.float64(0), np.zeros(1)]}, buffer)
     return io.BytesIO(buffer.getvalue())
 
 
 @contextmanager
 def _trusting_own_classes(trainer: Any) -> Iterator[None]:
-    """Let a checkpoint hold the classes, such as Path, that the running module's hyperparameters do."""
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(_hyperparameters(trainer))
-    classes: list[Any] = [(found, name) for name in names if isinstance(found := pkgutil.resolve_name(name), type)]
-    with torch.serialization.safe_globals(classes):
+    """Let a checkpoint hold NumPy's numbers, and the classes and activations in the running hyperparameters."""
+    allowed: list[Any] = [type(np.dtype(code)) for code in "?bBhilqefd"]
+    for name in torch.serialization.get_unsafe_globals_in_checkpoint(_hyperparameters(trainer)):
+        found = pkgutil.resolve_name(name)
+        if isinstance(found, type) or name.startswith(
+            ("torch.nn.functional.", "torch._C._nn.", "numpy._core.multiarray.")
+        ):
+            allowed.append((found, name))
+    with torch.serialization.safe_globals(allowed):
         yield
 
 
@@ -72,11 +75,18 @@ def rescue(trainer: Any) -> str:
     """Save the trained weights as they are, and say where."""
     path = os.path.join(trainer.default_root_dir, f"unrepaired-{uuid.uuid4().hex[:8]}.ckpt")  # noqa: PTH118 (a URL)
     path = trainer.strategy.broadcast(path)
-    try:
+    with suppress(OSError):
         trainer.save_checkpoint(path)
-    except OSError:
-        return "The module still holds its trained weights."
+    system, target = fsspec.url_to_fs(path)
+    if not system.exists(target):  # Lightning passes over a refused write in silence.
+        return "The module still holds its trained weights, which could not be saved."
     return f"The trained, unrepaired weights are in {path}."
+
+
+def result_of(trainer: Any) -> RepairResult | None:
+    """The record in the Trainer's `ckpt_path`. Lightning shows a weights-only checkpoint to no callback."""
+    with _trusting_own_classes(trainer):
+        return result_in(read_checkpoint(trainer.ckpt_path), trainer.ckpt_path)
 
 
 class Source:
@@ -114,8 +124,12 @@ class Source:
 
     def store(self, result: RepairResult) -> str | None:
         """Write the module's weights and the record. Return the path, or None if no file needs them."""
+        path = self._write(result)
         for copy in averaged_copies(self.trainer):
             copy.load_state_dict(self.module.state_dict(), strict=False)
+        return path
+
+    def _write(self, result: RepairResult) -> str | None:
         had_record = self.team.gather(KEY in self.checkpoint)[0]
         in_place = self.fitted and self._same_weights
         if not self.path or not (result.repaired or (had_record and in_place)):
@@ -124,8 +138,10 @@ class Source:
         becomes_best = self.fitted and not in_place and not self.saver.monitor
         if self.team.rank == 0:
             checkpoint = self.checkpoint
-            if not self._same_weights:  # The file's optimizer state and progress belong to other weights.
-                checkpoint = {key: value for key, value in checkpoint.items() if key not in TRAINING_STATE}
+            if not self._same_weights:
+                # The callbacks' state points at other files, and an earlier step's optimizer state at other weights.
+                stale = AVERAGING_STATE + OPTIMIZER_STATE * (checkpoint.get("global_step") != self.trainer.global_step)
+                checkpoint = {key: value for key, value in checkpoint.items() if key not in stale} | {"callbacks": {}}
             with _trusting_own_classes(self.trainer):
                 write_checkpoint(checkpoint, self.module, result, path)
         self.team.gather(None)  # No rank goes on until the file is there.
@@ -134,9 +150,10 @@ class Source:
         return path
 
     def _holds_module_weights(self) -> bool:
-        stored, state = self.checkpoint.get("state_dict"), self.module.state_dict()
+        stored = self.checkpoint.get("state_dict")
+        state = {plain_name(key): value for key, value in self.module.state_dict().items()}
         return stored is not None and all(
-            key in state and torch.equal(value.cpu(), state[key].cpu().to(value.dtype))
+            plain_name(key) in state and torch.equal(value.cpu(), state[plain_name(key)].cpu().to(value.dtype))
             for key, value in stored.items()
             if isinstance(value, Tensor)
         )

@@ -55,7 +55,11 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None) -> L
     verdicts = {name: _call_or_obstacle(layers[name], times_called[name], owners, trace, structure) for name in names}
     usable = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, Call)}
     usable = dict(sorted(usable.items(), key=lambda item: item[1].outputs[0]))
-    hidden = [name for name, call in usable.items() if structure.is_hidden(call.inputs[0], call)]
+    hidden = [
+        name
+        for name, call in usable.items()
+        if structure.is_hidden(call.inputs[0], call) and not structure.feeds_other_outputs(call)
+    ]
 
     if patterns is not None:
         named = {name for pattern in patterns for name in _matching(plain_name(pattern), verdicts, hidden)}
@@ -71,7 +75,7 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None) -> L
         obstacles = "".join(f" {name!r} {why}." for name, why in list(verdicts.items())[-3:] if isinstance(why, str))
         raise ValueError(
             "Found no hidden units to drop: that takes an nn.Linear or a convolution which is the only consumer "
-            f"of an earlier layer's output.{obstacles} {remedy}".strip()
+            f"of an earlier layer's output, and feeds no other head.{obstacles} {remedy}".strip()
         )
 
     sites = []

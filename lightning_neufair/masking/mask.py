@@ -1,6 +1,7 @@
 """A repair as data: which units are dropped or scaled, and what it takes to undo that exactly."""
 
 import hashlib
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -11,10 +12,35 @@ from torch import Tensor, nn
 
 from lightning_neufair.files import PathLike, check_format, load_tensors, reporting_damage, save_tensors
 from lightning_neufair.masking.sites import Site, gating_by, hooked, modules_by_name, plain_name
+from lightning_neufair.rows.scorer import uncompiled
 
 FORMAT, VERSION = "lightning_neufair mask", 1
 
 Weights = nn.Module | Mapping[str, Any]  # A model or its state dict.
+
+# The last mask applied to each model. It is kept off the model, which must pickle without this library.
+_last_applied: "weakref.WeakKeyDictionary[nn.Module, NeuronMask]" = weakref.WeakKeyDictionary()
+
+
+def last_applied(model: nn.Module) -> "NeuronMask | None":
+    return _last_applied.get(uncompiled(model))
+
+
+@contextmanager
+def without_repair(model: nn.Module, restore: bool) -> Iterator[bool]:
+    """Undo an earlier repair, so that repairs never stack. It comes back after a failure, or with `restore`."""
+    earlier = last_applied(model)
+    if earlier is None or not earlier.undo_if_applied(model):
+        yield False
+        return
+    try:
+        yield True
+    except BaseException:
+        restore = True
+        raise
+    finally:
+        if restore:
+            earlier.apply(model)
 
 
 def _state(weights: Weights) -> dict[str, Tensor]:
@@ -118,14 +144,18 @@ class NeuronMask:
             )
         return digest == self.repaired
 
-    def undo_if_applied(self, weights: Weights) -> None:
-        """Like `undo`, but leave unrelated weights alone in silence."""
-        if self.layers and fingerprint(weights) == self.repaired:
+    def undo_if_applied(self, weights: Weights) -> bool:
+        """Like `undo`, but leave unrelated weights alone. Return whether anything was undone."""
+        applied = bool(self.layers) and fingerprint(weights) == self.repaired
+        if applied:
             self._change(weights, repair=False)
+        return applied
 
     def apply(self, weights: Weights) -> None:
         if not self.is_applied(weights):
             self._change(weights, repair=True)
+        if isinstance(weights, nn.Module) and self.layers:
+            _last_applied[uncompiled(weights)] = self
 
     def undo(self, weights: Weights) -> None:
         if self.is_applied(weights) and self.layers:

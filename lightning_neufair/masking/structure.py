@@ -57,6 +57,16 @@ class Structure:
         ]
         return any(from_layers) and (all(from_layers) or any(map(self._is_activation, path)))
 
+    def feeds_other_outputs(self, start: Call) -> bool:
+        """Whether a layer's output also reaches a layer that has no part in the scores, such as a second head."""
+        reached, on_the_way = set(start.outputs), set(map(id, self.calls))
+        for call in self.trace.calls:
+            if reached.intersection(call.inputs):
+                if call.name in LAYER_CALLS and id(call) not in on_the_way:
+                    return True
+                reached.update(call.outputs)
+        return False
+
     def span(self, slot: int, consumer: Call) -> int:
         """How many of a linear layer's inputs come from one channel of a convolution."""
         path, entering = self._path_back(slot, consumer)

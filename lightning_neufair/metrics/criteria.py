@@ -54,6 +54,13 @@ class Criteria:
         """Whether some rate can be compared between two groups."""
         return bool(((self.selected_and_totals(counts)[1] > 0).sum(axis=1) > 1).any())
 
+    def without_small_cells(self, counts: np.ndarray, fewest_rows: int) -> np.ndarray:
+        """Empty the cells of the rates over too few rows, unless that leaves nothing to compare."""
+        small = np.array(self.strata).T @ (self.selected_and_totals(counts)[1] < fewest_rows)
+        kept = counts.copy()
+        kept[:-1][small.T > 0] = 0
+        return kept if self.is_defined(kept) else counts
+
     @np.errstate(invalid="ignore")
     def gap(self, counts: np.ndarray) -> Any:
         return table.gap(counts, self.strata)

@@ -5,7 +5,7 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,6 +51,17 @@ def has_length(data: Any) -> bool:
     return True
 
 
+class Padding(NamedTuple):
+    """A repeated item that ends a shard: its batch, and how many items come before it there."""
+
+    batch: int
+    position: int
+
+    def rows(self, batch_sizes: list[int]) -> int:
+        """Its number of rows, if its batch was read. An item may give several, as each token of a text does."""
+        return batch_sizes[-1] // (self.position + 1) if len(batch_sizes) == self.batch + 1 else 0
+
+
 class Batches:
     """Batches in memory up to `budget` bytes, and after that in a private temporary file."""
 
@@ -59,7 +70,7 @@ class Batches:
         self.bytes = 0
         self.rows = 0
         self.cut_short = False
-        self.real_rows: int | None = None  # Any later rows only even out a distributed sampler's shards.
+        self.padding: Padding | None = None
         self._kept: Any = []
         self._offsets: list[int] = []
         self._file: IO[bytes] | None = None

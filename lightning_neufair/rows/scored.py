@@ -52,12 +52,11 @@ class ScoredRows:
         places = np.array([groups.index(key) if key in groups else len(groups) for key in numbering.numbers], dtype=int)
         cells = cell_of(places[numbers], labels)
         uncounted = cell_of(len(groups) + 1, 0)
-        if team.size > 1 and len(set(team.gather(_digest(np.sort(cells), np.sort(margins))))) == 1:
-            # The loader is not sharded, so every rank has every row.
-            cells[np.lexsort((cells, margins)).argsort() % team.size != team.rank] = uncounted
-        if batches.real_rows is not None:
-            cells[batches.real_rows :] = uncounted
         sizes = [len(part[0]) for part in parts]
+        if team.size > 1 and _same_on_every_rank(cells, margins, team):
+            cells[np.lexsort((margins, cells)).argsort() % team.size != team.rank] = uncounted
+        if batches.padding is not None:
+            cells[len(cells) - batches.padding.rows(sizes) :] = uncounted
         checksum = _digest(np.array(team.gather(_digest(cells, margins > 0))))
         scored = cls(batches, sizes, margins, cells, groups, present, team, checksum)
         if not scored.counts()[:-1].any():
@@ -80,6 +79,14 @@ class ScoredRows:
         counted = self.cells < cell_of(len(self.groups) + 1, 0)
         margins, cells = zip(*self.team.gather((self.margins[counted], self.cells[counted])), strict=True)
         return np.concatenate(margins), np.concatenate(cells)
+
+
+def _same_on_every_rank(cells: np.ndarray, margins: np.ndarray, team: Team) -> bool:
+    """Whether the loader is not sharded. The ranks may shuffle differently, which changes the rounding."""
+    if len(set(team.gather(_digest(np.sort(cells))))) > 1:
+        return False
+    first, *others = team.gather(margins[np.lexsort((margins, cells))])
+    return all(np.allclose(first, other, rtol=0, atol=1e-4 * np.abs(first).max()) for other in others)
 
 
 def _digest(*arrays: np.ndarray) -> str:

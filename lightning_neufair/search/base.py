@@ -24,18 +24,22 @@ class Problem:
     counts: np.ndarray  # Of the unmasked model, on all the searched rows.
     t: float
     seed: int
+    fewest_rows: int = 1  # A rate over fewer rows is not judged.
     can_shift: bool = False  # Whether the last site's bias moves the margins one for one.
 
     @cached_property
     def gap(self) -> float:
-        return float(self.criteria.gap(self.counts))
+        return self.gap_of(self.counts)
+
+    def gap_of(self, counts: np.ndarray) -> float:
+        return float(self.criteria.gap(self.criteria.without_small_cells(counts, self.fewest_rows)))
 
     @cached_property
     def floor(self) -> float:
         return self.t * float(self.criteria.held(self.counts))
 
     def is_improved_by(self, counts: np.ndarray) -> bool:
-        return bool(self.criteria.held(counts) >= self.floor and self.criteria.gap(counts) < self.gap)
+        return bool(self.criteria.held(counts) >= self.floor and self.gap_of(counts) < self.gap)
 
 
 class Candidate(NamedTuple):
@@ -90,6 +94,7 @@ class Search(ABC):
 
     name: ClassVar[str]
     uses_extra_data: ClassVar[bool] = False
+    fewest_rows: ClassVar[int] = 1
     t: float
 
     def __post_init__(self) -> None:

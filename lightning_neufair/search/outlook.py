@@ -38,12 +38,13 @@ class Outlook:
         self.headroom = 0.0  # The search aims this far above the floor, as a share of the original score.
         self.original_score = max(problem.floor / problem.t, 1e-9)
         self.totals = torch.from_numpy(problem.counts.sum(axis=2)).float().to(problem.evaluator.cells.device)
-        selected, totals = self.criteria.selected_and_totals(problem.counts)
-        fewest = FEWEST_ROWS if ((totals >= FEWEST_ROWS).sum(axis=1) > 1).any() else 1
+        selected, totals = self.criteria.selected_and_totals(
+            self.criteria.without_small_cells(problem.counts, problem.fewest_rows)
+        )
         self.terms = []
         self.influence = torch.zeros_like(self.totals)  # How far one row's decision moves the objective.
         for stratum, chosen, rows in zip(self.criteria.strata, selected, totals, strict=True):
-            groups = torch.from_numpy(np.flatnonzero(rows >= fewest))
+            groups = torch.from_numpy(np.flatnonzero(rows))
             if len(groups) < 2:
                 continue
             pooled = (chosen.sum() + 1) / (rows.sum() + 2)

@@ -10,7 +10,7 @@ from lightning_neufair.evaluation.evaluator import NOT_DIFFERENTIABLE, gradient
 from lightning_neufair.metrics.criteria import Criteria
 from lightning_neufair.search.base import Candidate, Outcome, Problem, Search
 from lightning_neufair.search.focus import Focus, blurred_labels
-from lightning_neufair.search.outlook import SCORE_WORTH, Outlook, within_noise
+from lightning_neufair.search.outlook import FEWEST_ROWS, SCORE_WORTH, Outlook, within_noise
 
 STEPS_PER_FOCUS = 12
 DUAL_RATE, STIFFNESS = 5.0, 30.0
@@ -22,6 +22,7 @@ class GuardedSearch(Search):
     """A search that aims at new rows: it takes extra rows, and leaves a gap within noise alone."""
 
     uses_extra_data = True
+    fewest_rows = FEWEST_ROWS
     guard: bool
 
     def reason_to_stop(self, counts: np.ndarray, criteria: Criteria) -> str | None:

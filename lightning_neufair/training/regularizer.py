@@ -74,8 +74,10 @@ class MomentRegularizer(nn.Module):
         self.strata = np.array(Criteria(metric, favorable).strata, dtype=float)
         self.decisions = decisions and weights is None
         shape, terms = (len(self.strata), self.num_groups), len(self.orders) + self.decisions
-        self.register_buffer("multipliers", torch.zeros(*shape, terms))
-        self.register_buffer("running", torch.zeros(*shape, 1 + terms))  # Rows, then sums of powers.
+        self.register_buffer("multipliers", torch.zeros(*shape, terms, dtype=torch.float32))
+        self.register_buffer(
+            "running", torch.zeros(*shape, 1 + terms, dtype=torch.float32)
+        )  # Rows, then sums of powers.
 
     def forward(self, logits: Tensor, labels: Tensor, groups: Any) -> Tensor:
         powers, cells = self._read(logits, labels, groups)
