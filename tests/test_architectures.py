@@ -247,6 +247,6 @@ def test_a_second_head_keeps_its_outputs():
     model = train(three(run, other=nn.Linear(16, 1)))
     model(ROWS[0])
     amounts = model.amounts
-    assert list(nf.repair_model(model, batches(ROWS)).mask.scales) == ["out"]
+    assert list(nf.repair_model(model, batches(ROWS), search=nf.SingleNeuron(t=0.5)).mask.scales) == ["out"]
     model(ROWS[0])
     assert torch.equal(model.amounts, amounts)

@@ -11,17 +11,21 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 
 
+class WithLoss(Project):
+    def validation_step(self, batch, index):
+        self.log("val_loss", self.training_step(batch, index))
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_the_code_runs(page, command):
     given = {"__name__": "manual"}
     if page.name == "README.md":
         given |= {
-            "model": Project(),
+            "model": WithLoss(),
             "train": training_loader(),
             "validation": loader(VALIDATION),
             "test": loader(TEST),
         }
-        given["model"].validation_step = lambda batch, index: given["model"].log("val_loss", 0.0)
     if page.name == "your-own-table.md":
         loans().to_csv("loans.csv", index=False)
         loans(seed=1).to_csv("new.csv", index=False)

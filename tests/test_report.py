@@ -1,10 +1,12 @@
 import base64
 import json
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import torch
 
@@ -122,3 +124,11 @@ def test_the_frontier_leaves_the_model_alone_and_any_point_can_be_taken():
         assert f1 >= t * frontier[t].before.f1 - 1e-12
         frontier[t].mask.undo(model)
     assert frontier[0.98].mask == nf.repair_model(model, batches(ROWS), search=SEARCH).mask
+
+
+def test_a_score_that_was_not_held_is_pointed_out_when_it_falls():
+    result = repair()
+    assert "did not hold" not in str(result)
+    joint = np.zeros_like(result.holdout.joint)
+    joint[:2, 0, 0], joint[:2, 1, :, 1] = [300, 200], [150, 350]
+    assert "did not hold accuracy" in str(replace(result, holdout=replace(result.holdout, joint=joint)))

@@ -57,6 +57,8 @@ def train(options: TrainConfig, folder: Path) -> None:
         trained = fit(dataset, options.model, options.optimizer, regularizer, options.trainer, options.seed, folder)
     except MisconfigurationException as error:
         raise ValueError(f"The trainer's options do not work: {error}") from error
+    except SystemExit as stop:  # How Lightning passes on Ctrl-C.
+        raise KeyboardInterrupt from stop
     if trained is None:
         return
     print(trained.selection, flush=True)

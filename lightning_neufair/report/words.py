@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lightning_neufair.metrics.criteria import SCORE_TITLES
 from lightning_neufair.metrics.figures import Comparison
 from lightning_neufair.metrics.intervals import Interval, rate_interval
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 SMALL_CELL = 100
 NAMED_GROUPS = 5
+NOTABLE_LOSS = 0.04
 
 
 def points(value: float, sign: str = "") -> str:
@@ -79,17 +81,23 @@ def verdict(result: "RepairResult") -> str:
 
 
 def cautions(rows: Comparison) -> list[str]:
-    """Who lost by the repair, and which rates rest on few rows."""
+    """What and who lost by the repair, and which rates rest on few rows."""
     found = []
+    for name, title in SCORE_TITLES.items():
+        before, after = getattr(rows.before, name), getattr(rows.after, name)
+        if name != rows.criteria.hold and after < (1 - NOTABLE_LOSS) * before:
+            found.append(
+                f"The search did not hold {title}, which fell from {decimal(before)} to {decimal(after)}. hold={name} holds it."
+            )
     if worse := rows.worse_off:
-        names = ", ".join(map(group_name, worse[:NAMED_GROUPS]))
+        names = "; ".join(map(group_name, worse[:NAMED_GROUPS]))
         more = f" and {len(worse) - NAMED_GROUPS} more" if len(worse) > NAMED_GROUPS else ""
         found.append(f"Worse off, with fewer favourable decisions or fewer deserved ones: {names}{more}.")
     selected, totals = rows.criteria.selected_and_totals(rows.after.counts)
     small = sorted((int(total), *place) for place, total in np.ndenumerate(totals) if total < SMALL_CELL)
     for total, stratum, group in small[:NAMED_GROUPS]:
         labels = rows.criteria.strata[stratum]
-        cell = f"{group_name(rows.groups[group])} has {total or 'no'} row{'s' * (total != 1)}"
+        cell = f"Group '{group_name(rows.groups[group])}' has {total or 'no'} row{'s' * (total != 1)}"
         cell += "" if all(labels) else f" with label {labels.index(1)}"
         if total:
             low, high = rate_interval(selected[stratum, group], totals[stratum, group])
