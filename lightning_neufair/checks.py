@@ -7,7 +7,7 @@ from numbers import Integral, Real
 
 
 def listing(values: Iterable[object], most: int = 12) -> str:
-    shown = [repr(value) for value in values]
+    shown = [text if len(text := repr(value)) <= 80 else f"{text[:77]}..." for value in values]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
 
 

@@ -31,6 +31,7 @@ log = logging.getLogger("lightning_neufair")
 
 TASK_KEY = "neufair_table"
 MODEL_FILE = "model.ckpt"
+SUSPICIOUS_OVERLAP = 0.05  # Beyond the share of rows that repeat by chance.
 SCORE, PREDICTION = "neufair_score", "neufair_prediction"
 
 
@@ -97,12 +98,20 @@ class TableModel:
         self, table: pd.DataFrame, *, decimal: str | None = None, day_first: bool | None = None
     ) -> pd.DataFrame:
         """Return the table, in its order, with the score of the positive value and the predicted value added."""
-        return self.with_predictions(table, self._encode(table, FileFormat(decimal=decimal, day_first=day_first)))
+        scored = self.with_predictions(table, self._encode(table, FileFormat(decimal=decimal, day_first=day_first)))
+        # Classes such as 0 and 1, or true and false, come back in their own type.
+        typed = [
+            {"true": True, "false": False}.get(name.lower(), int(name) if name.lstrip("-").isdigit() else None)
+            for name in self.task.classes.names
+        ]
+        if None not in typed:
+            scored[PREDICTION] = scored[PREDICTION].map(dict(zip(self.task.classes.names, typed, strict=True)))
+        return scored
 
     def audit(self, table: pd.DataFrame, *, decimal: str | None = None, day_first: bool | None = None) -> RepairResult:
         """Measure the repair on new rows that have the target and the protected columns. Nothing is searched."""
         form = FileFormat(decimal=decimal, day_first=day_first)
-        return self.audit_encoded(table, self._encode(table, form), form, np.ones(len(table), dtype=bool))
+        return self.audit_encoded(table, self._encode(table, form), form, None)
 
     def lacks_for_audit(self, table: pd.DataFrame) -> list[str]:
         present = set(map(name_key, table.columns))
@@ -125,16 +134,28 @@ class TableModel:
         predictions = np.array(self.task.classes.names)[(logits > 0).astype(int)]
         return table.assign(**{SCORE: sigmoid(logits), PREDICTION: predictions})
 
-    def audit_encoded(self, table: pd.DataFrame, inputs: Inputs, form: FileFormat, chosen: np.ndarray) -> RepairResult:
-        recipe = replace(self.task.recipe, decimal=form.decimal)
+    def audit_encoded(
+        self, table: pd.DataFrame, inputs: Inputs, form: FileFormat, chosen: np.ndarray | None
+    ) -> RepairResult:
+        """Report on the `chosen` rows, or else on those that training and the search did not see."""
+        notes = []
+        if chosen is None:
+            chosen = ~pd.Series(inputs.hashes()).isin(self.task.seen).to_numpy()
+            if 1 - chosen.mean() > self.task.chance_overlap + SUSPICIOUS_OVERLAP:
+                notes.append(
+                    f"{(~chosen).sum():,} rows equal training or validation rows, and are left out of the report."
+                )
+            else:
+                chosen = np.ones(len(table), dtype=bool)
+        recipe = replace(self.task.recipe, decimal=form.decimal or self.task.recipe.decimal)
         labels, groups = self.task.classes.labels(table, recipe), Groups.read(table, recipe, all_present=False)
         chosen = chosen & (labels >= 0)
         if len(set(groups.codes[chosen].tolist()) - {-1}) < 2:
-            raise ValueError("A report needs rows with a target from two groups or more. Add such rows.")
+            raise ValueError("A report needs new rows, with a target, from two groups or more. Add such rows.")
         rows = Rows(inputs, torch.from_numpy(labels), torch.from_numpy(groups.codes), groups.names)
         settings = Settings(groups=range(len(groups.names)))
         batches = Batches.collect(rows.batches(chosen), settings.memory, "The table")
         result = with_holdout(self.result, settings.scorer(self.model), batches, settings.groups, Team())
         assert result.holdout is not None
         holdout = replace(result.holdout, groups=[*groups.names])
-        return replace(result, holdout=holdout, notes=[*result.notes, *incomplete_rows(labels, groups)])
+        return replace(result, holdout=holdout, notes=[*result.notes, *notes, *incomplete_rows(labels, groups)])

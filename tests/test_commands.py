@@ -224,3 +224,14 @@ def test_scoring_fails_without_touching_any_file(command, run):
         with pytest.raises(SystemExit, match=message):
             command("predict", f"run={run}", f"input={source}", f"output={output}")
     assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
+
+
+def test_a_dataframe_scores_as_its_file_and_training_rows_are_not_held_out(command):
+    table = loans(3000)
+    table = table.assign(cover=np.where(table["hours"] > 36, "None", "Full"), approved=(table["approved"] == "yes") * 1)
+    table.to_csv("loans (1).csv", index=False)
+    command("train", *LOANS, "dataset.path=loans (1).csv", "dataset.positive=1", QUICK, "hydra.run.dir=run")
+    model, frame = nf.TableModel.load("run"), pd.read_csv("loans (1).csv")
+    assert model.predict(frame)["neufair_prediction"].equals(model.predict(table)["neufair_prediction"])
+    assert (model.predict(frame)["neufair_prediction"] == frame["approved"]).mean() > 0.7
+    assert model.audit(frame).to_dict()["test"] == report("run")["test"]

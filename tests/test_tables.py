@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -242,3 +243,48 @@ def test_written_cells_stay_text(suffix):
     quote = "'" * (suffix in (".csv", ".tsv"))
     assert back[f"{quote}=name"].tolist() == [quote + cell for cell in cells[:3]] + cells[3:]
     assert list(Path().glob("out*")) == [path]
+
+
+def test_thousands_points_are_settled_by_another_column_or_refused():
+    incomes = np.arange(400) * 20 + 500
+    table = TABLE[["hours", "approved"]].assign(
+        income=[f"{each:,}".replace(",", ".") for each in incomes], hours="12,00"
+    )
+    options = {"protected": "income", "cuts": [3000], "use_protected": True}
+    dataset = build(table, **options)
+    assert (dataset.rows.groups.numpy() == (incomes >= 3000)).all()
+    assert dataset.task.encoding.quantities[0].high > 8000
+    with pytest.raises(ValueError, match="decimal option"):
+        build(table.drop(columns="hours"), **options)
+
+
+def test_short_years_and_top_coded_ages():
+    born = [f"{13 + row % 15}/03/{45 + row % 50}" for row in range(400)]
+    table = TABLE.assign(applied=born, age=TABLE["age"].astype(str).mask(TABLE["age"] >= 65, "65+"))
+    dataset = build(table, protected="age", cuts=[60])
+    assert (dataset.rows.groups.numpy() == (TABLE["age"] >= 60)).all()
+    dates = next(each for each in dataset.task.encoding.quantities if each.is_date)
+    assert pd.Timestamp(dates.high, unit="D").year < 2000
+
+
+def test_stray_quotes_and_rival_sheets_are_refused():
+    lines = TABLE.to_csv(index=False).splitlines()
+    lines[10], lines[300] = (
+        lines[10].replace(",", ',"', 1),
+        lines[300].replace(",", ",x", 1).replace(",", '",', 2).replace('"', "", 1),
+    )
+    Path("loans.csv").write_text("\n".join(lines))
+    with pytest.raises(ValueError, match="stray quote in row 11"):
+        build(None)
+    with pd.ExcelWriter("loans.xlsx", engine="xlsxwriter") as writer:
+        TABLE[:200].to_excel(writer, sheet_name="Old")
+        TABLE.to_excel(writer, sheet_name="Current")
+    with pytest.raises(ValueError, match="sheet option"):
+        build(None, "loans.xlsx")
+    assert len(build(None, "loans.xlsx", sheet="current").task.parts) == 400
+
+
+def test_long_identifiers_pass_through_parquet():
+    pyarrow.parquet.write_table(pyarrow.table({"id": [2**53 + 1, None], "n": [1, 2]}), "in.parquet")
+    write_table(read_table(Path("in.parquet"), FileFormat(), []), Path("out.csv"))
+    assert str(2**53 + 1) in Path("out.csv").read_text()

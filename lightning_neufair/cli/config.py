@@ -63,6 +63,8 @@ class TrainConfig:
                 raise ValueError(f"Name {meaning} with dataset.{key}=.")
         if self.dataset.path is not None:
             self.dataset.path = str(Path(self.dataset.path).expanduser().absolute())
+        if self.trainer.get("max_epochs") is not None:
+            check_number("trainer.max_epochs", self.trainer["max_epochs"], 1, whole=True)
         if is_sweep and self.trainer.get("devices") != 1:
             raise ValueError(
                 "Each process of a multi-device run would start the whole sweep again. Use trainer.devices=1 with -m."

@@ -4,12 +4,15 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from lightning_neufair.cli import config
@@ -18,15 +21,32 @@ INSTALLED_CONFIGS = "pkg://lightning_neufair.conf"
 
 
 def train(configs: str = INSTALLED_CONFIGS) -> None:
-    hydra.main(configs, "train", version_base="1.3")(_train)()
+    _launch(configs, "train", _train)
 
 
 def repair(configs: str = INSTALLED_CONFIGS) -> None:
-    hydra.main(configs, "repair", version_base="1.3")(_repair)()
+    _launch(configs, "repair", _repair)
 
 
 def predict(configs: str = INSTALLED_CONFIGS) -> None:
-    hydra.main(configs, "predict", version_base="1.3")(_predict)()
+    _launch(configs, "predict", _predict)
+
+
+def _launch(configs: str, name: str, job: Callable[[DictConfig], None]) -> None:
+    sys.argv[1:] = map(_quoted_if_need_be, sys.argv[1:])
+    hydra.main(configs, name, version_base="1.3")(job)()
+
+
+def _quoted_if_need_be(argument: str) -> str:
+    """Hydra's grammar refuses everyday values, such as `loans (1).csv` or `>50K`, unless they are quoted."""
+    key, _, value = argument.partition("=")
+    if not value or key.startswith("-") or value[0] in "[{'\"":
+        return argument
+    try:
+        OverridesParser.create().parse_override(argument)
+    except HydraException:
+        return f"{key}={QuotedString(value, Quote.double).with_quotes()}"
+    return argument
 
 
 def _train(composed: DictConfig) -> None:

@@ -12,8 +12,19 @@ from lightning_neufair.files import replacing, write_text
 from lightning_neufair.result import RepairResult
 from lightning_neufair.tabular import MODEL_FILE, TableModel
 from lightning_neufair.tradeoff import Frontier
+from lightning_neufair.training.fit import UNREPAIRED_FILE
 
 FINISHED = "report.json"
+FILES = (
+    MODEL_FILE,
+    UNREPAIRED_FILE,
+    FINISHED,
+    "report.html",
+    "config.yaml",
+    "split.csv",
+    "frontier.csv",
+    "frontier.png",
+)
 
 
 def latest(root: Path) -> Path:
@@ -26,9 +37,10 @@ def latest(root: Path) -> Path:
 
 
 def check_unused(folder: Path) -> None:
-    if (folder / MODEL_FILE).exists():
+    if taken := [name for name in FILES if (folder / name).exists()]:
         raise FileExistsError(
-            f"{folder} already holds a run, which this one would overwrite. Choose another hydra.run.dir."
+            f"{folder} already holds a run's file, {taken[0]}, which this run would overwrite. "
+            "Choose another hydra.run.dir."
         )
 
 

@@ -1,9 +1,8 @@
 """Scoring a file with a finished run."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from lightning_neufair.checks import listing
@@ -11,6 +10,7 @@ from lightning_neufair.cli import runs
 from lightning_neufair.cli.config import PredictConfig
 from lightning_neufair.data.dataset import checksum
 from lightning_neufair.data.encoding import Inputs
+from lightning_neufair.data.recipe import FileFormat
 from lightning_neufair.data.splits import TEST
 from lightning_neufair.data.tables import check_input, check_output, read_table, write_table
 from lightning_neufair.report.text import summary, wrap
@@ -24,16 +24,20 @@ def predict(options: PredictConfig) -> None:
     reports = output.with_suffix(".report.html"), output.with_suffix(".report.json")
     check_output(output)
     model = TableModel.load(Path(options.run).expanduser())
-    trained_on = [Path(path)] if (path := model.task.recipe.path) else []
-    if any(
-        each.exists() and kept.exists() and each.samefile(kept)
-        for each in (output, *reports)
-        for kept in (source, *trained_on)
-    ):
-        raise ValueError(
-            f"output={output} would overwrite the input, or the data that the run was trained on. Name another file."
-        )
+    run = Path(options.run).expanduser()
+    kept = [
+        source,
+        Path(model.task.recipe.path or source),
+        *((run if run.is_dir() else run.parent) / name for name in runs.FILES),
+    ]
+    if any(each.exists() and other.exists() and each.samefile(other) for each in (output, *reports) for other in kept):
+        raise ValueError(f"output={output} would overwrite the input, the training data or the run. Name another file.")
 
+    digest = checksum([source])
+    if digest == model.task.checksum:  # Then it must be read as it was in training.
+        options = replace(
+            options, **{field.name: getattr(model.task.recipe, field.name) for field in fields(FileFormat)}
+        )
     table = read_table(source, options, model.task.encoding.names)
     inputs, notes = model.task.encoding.encode(table, options)
     for note in notes:
@@ -45,27 +49,22 @@ def predict(options: PredictConfig) -> None:
 
     written = [output]
     try:
-        result = _audit(model, table, inputs, options, source)
+        result = _audit(model, table, inputs, options, digest)
     except ValueError as error:
         print(wrap(f"{action(model.result)} There is no fairness report for these rows. {error}"))
-        for stale in reports:  # It would be taken for this output's.
-            stale.unlink(missing_ok=True)
+        if reports[0].exists():
+            print(wrap(f"{reports[0]} is from an earlier scoring, and does not describe these rows."))
     else:
         written += runs.write_reports(result, *reports)
         print(f"\n{summary(result)}")
     print(runs.list_written(written))
 
 
-def _audit(
-    model: TableModel, table: pd.DataFrame, inputs: Inputs, options: PredictConfig, source: Path
-) -> RepairResult:
+def _audit(model: TableModel, table: pd.DataFrame, inputs: Inputs, options: PredictConfig, digest: str) -> RepairResult:
     if lacking := model.lacks_for_audit(table):
         raise ValueError(f"That needs the columns {listing(lacking)}.")
-    digest = checksum([source])
     same_file = digest == model.task.checksum and len(table) == len(model.task.parts)
-    result = model.audit_encoded(
-        table, inputs, options, model.task.parts == TEST if same_file else np.ones(len(table), bool)
-    )
+    result = model.audit_encoded(table, inputs, options, model.task.parts == TEST if same_file else None)
     notes = ["This is the file that the model was trained on, so the report covers its test rows alone."] * same_file
-    about = {"scored_data": f"{source.name} (sha256 {digest})"}
+    about = {"scored_data": f"{Path(options.input).name} (sha256 {digest})"}
     return replace(result, notes=[*result.notes, *notes], provenance=result.provenance | about)

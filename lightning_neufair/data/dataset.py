@@ -38,13 +38,15 @@ class Task:
     parts: np.ndarray  # Each of the table's rows' part of the split.
     checksum: str
     warnings: list[str]
+    seen: np.ndarray  # Hashes of the training and validation rows.
+    chance_overlap: float  # The share of test rows that equal one of those.
 
     @property
     def sees_protected(self) -> bool:
         return bool({*map(name_key, as_list(self.recipe.protected))} & {*map(name_key, self.encoding.names)})
 
     def to_record(self) -> dict[str, Any]:
-        fields = asdict(self) | {"parts": torch.tensor(self.parts)}
+        fields = asdict(self) | {"parts": torch.tensor(self.parts), "seen": torch.tensor(self.seen)}
         return {"format": FORMAT, "version": VERSION, **fields}
 
     @classmethod
@@ -53,7 +55,10 @@ class Task:
         with reporting_damage(source):
             recipe = Recipe(**fields["recipe"] | {"sources": [Source(**each) for each in fields["recipe"]["sources"]]})
             encoding, classes = Encoding.from_record(fields["encoding"]), Classes(**fields["classes"])
-            return cls(recipe, encoding, classes, fields["parts"].numpy(), fields["checksum"], fields["warnings"])
+            parts, seen = fields["parts"].numpy(), fields["seen"].numpy()
+            return cls(
+                recipe, encoding, classes, parts, fields["checksum"], fields["warnings"], seen, fields["chance_overlap"]
+            )
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,14 @@ class Rows:
     labels: Tensor
     groups: Tensor
     group_names: list[str]
+
+    @classmethod
+    def encode(
+        cls, table: pd.DataFrame, encoding: Encoding, recipe: Recipe, labels: np.ndarray, groups: Groups
+    ) -> tuple["Rows", list[str]]:
+        inputs, notes = encoding.encode(table, recipe)
+        rows = cls(inputs, torch.from_numpy(labels), torch.from_numpy(groups.codes), groups.names)
+        return rows, [*incomplete_rows(labels, groups), *notes]
 
     def __getitem__(self, rows: Tensor) -> Batch:
         return self.inputs[rows], self.labels[rows], self.groups[rows]
@@ -119,8 +132,12 @@ class Dataset:
             features[training], labels[training], [name for name in categorical if name not in roles], recipe
         )
         descriptions = {name: (roles | profile.descriptions)[name] for name in table.columns}
-        task = Task(recipe, profile.encoding, classes, parts, checksum(paths), profile.warnings)
-        return cls._encoded(task, table, labels, groups, descriptions)
+        rows, notes = Rows.encode(table, profile.encoding, recipe, labels, groups)
+        hashes = rows.inputs.hashes()
+        seen = np.unique(hashes[training | (parts == splits.VALIDATION)])
+        overlap = float(pd.Series(hashes[parts == splits.TEST]).isin(seen).mean())
+        task = Task(recipe, profile.encoding, classes, parts, checksum(paths), profile.warnings, seen, overlap)
+        return cls(task, rows, descriptions, notes)
 
     @classmethod
     def rebuild(cls, task: Task) -> "Dataset":
@@ -133,15 +150,8 @@ class Dataset:
             )
         table = _read(task.recipe, paths)
         labels, groups = task.classes.labels(table, task.recipe), Groups.read(table, task.recipe, all_present=True)
-        return cls._encoded(task, table, labels, groups, {})
-
-    @classmethod
-    def _encoded(
-        cls, task: Task, table: pd.DataFrame, labels: np.ndarray, groups: Groups, descriptions: dict[str, str]
-    ) -> "Dataset":
-        inputs, notes = task.encoding.encode(table, task.recipe)
-        rows = Rows(inputs, torch.from_numpy(labels), torch.from_numpy(groups.codes), groups.names)
-        return cls(task, rows, descriptions, [*incomplete_rows(labels, groups), *notes])
+        rows, notes = Rows.encode(table, task.encoding, task.recipe, labels, groups)
+        return cls(task, rows, {}, notes)
 
 
 def incomplete_rows(labels: np.ndarray, groups: Groups) -> list[str]:
@@ -192,7 +202,9 @@ def _roles(table: pd.DataFrame, recipe: Recipe) -> dict[str, str]:
     roles = dict.fromkeys([*unlisted, *named("exclude")], "left out as asked")
     if not recipe.use_protected:
         # A repeated header's later columns are the same attribute again.
-        repeats = [name for name in table.columns if name.removesuffix(" (2)") in named("protected")]
+        repeats = [
+            name for name in table.columns if name_key(name.removesuffix(" (2)")) in map(name_key, named("protected"))
+        ]
         roles |= dict.fromkeys(repeats, "protected, and hidden from the model")
     return roles | dict.fromkeys(named("split"), "split") | dict.fromkeys(named("target"), "target")
 

@@ -12,7 +12,8 @@ from lightning_neufair.data.numbers import MOSTLY, sample_of
 
 ISO = "ISO8601"
 SHORT_YEARS = [first + mark + second + mark + "%y" for mark in "/.-" for first, second in (("%d", "%m"), ("%m", "%d"))]
-SHORT_YEARS += ["%d-%b-%y", "%b-%y"]  # Spellings that pandas does not guess.
+SHORT_YEARS += [*(f"{each} %H:%M" for each in SHORT_YEARS), "%y-%m-%d", "%d-%b-%y", "%b-%y"]  # pandas guesses none.
+LAST_SHORT_YEAR = 2040  # So 45 is 1945.
 
 
 def _is_native(column: pd.Series) -> bool:
@@ -25,6 +26,8 @@ def read_days(column: pd.Series, spelling: str) -> np.ndarray:
     codes, distinct = pd.factorize(column)
     distinct = distinct if column.dtype.kind == "M" else distinct.astype("str").str.strip()
     moments = pd.to_datetime(distinct, format=spelling, errors="coerce", utc=True)
+    if "%y" in spelling:
+        moments = moments.where(moments.year <= LAST_SHORT_YEAR, moments - pd.DateOffset(years=100))
     days = (moments - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)
     return np.append(days.to_numpy(dtype=float), np.nan)[codes]
 
@@ -53,4 +56,6 @@ def find_spelling(column: pd.Series, day_first: bool | None, usual: str | None =
             f"In column {column.name!r}, {sample[differing.argmax()]!r} could be day first or month first. "
             "Say which with the day_first option: true or false."
         )
-    return usual if day_first is None else next(each for each in best if each.startswith("%d") == day_first)
+    if day_first is None:
+        return usual
+    return next((each for each in best if each.startswith("%d") == day_first), best[0])

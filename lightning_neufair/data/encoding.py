@@ -53,6 +53,11 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.dense)
 
+    def hashes(self) -> np.ndarray:
+        """A number for each row, which survives any respelling of the file."""
+        columns = dict(enumerate([*self.dense.numpy().T, *self.hot.numpy().T]))
+        return np.asarray(pd.util.hash_pandas_object(pd.DataFrame(columns, copy=False), index=False)).view(np.int64)
+
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         dense = self.dense[rows]
         batch = torch.nn.functional.pad(dense, (0, self.width + 1 - dense.shape[1]))
@@ -86,8 +91,7 @@ class Encoding:
     def encode(self, table: pd.DataFrame, form: FileFormat) -> tuple[Inputs, list[str]]:
         """Encode every row. Also return notes on the values that training did not prepare the model for."""
         found = {name: table[find_column(table.columns, name, "The model's input")] for name in self.names}
-        numeric = {each.name: found[each.name] for each in self.quantities if not each.is_date}
-        numbers = NumberReader(pd.DataFrame(numeric, copy=False), form.decimal, self.decimal_mark)
+        numbers = NumberReader(table.loc[:, ~table.columns.duplicated()], form.decimal, self.decimal_mark)
         dense = np.empty((len(table), self._dense_width), dtype=np.float32)
         hot = np.empty((len(table), len(self.categories)), dtype=np.int32)
         notes: list[str] = []
@@ -97,8 +101,8 @@ class Encoding:
             if quantity.is_date:
                 values = _read_date(quantity, column, form)
             else:
-                unit = quantity.spelling or common_unit(numbers.samples.get(quantity.name, ()))
-                values = numbers.read(quantity.name, unit)
+                unit = quantity.spelling or common_unit(numbers.samples.get(column.name, ()))
+                values = numbers.read(column.name, unit)
                 if unit != quantity.spelling and unit not in CURRENCY:
                     notes.append(f"{quantity.name}: the unit {unit!r} is ignored. Check that training used the same.")
             notes += _quantity_notes(quantity, column, values)
@@ -109,7 +113,7 @@ class Encoding:
                 dense[:, position + 1] = np.isnan(values)
             position += 1 + quantity.flags_missing
         for index, category in enumerate(self.categories):
-            values_seen = Categories(found[category.name])
+            values_seen = Categories(found[category.name], none_is_missing=True)
             slots = category.slots(values_seen)
             notes += _category_notes(category, values_seen)
             hot[:, index] = np.where(slots < 0, self.width, position + slots)

@@ -15,9 +15,9 @@ MOSTLY = 0.9  # A column is of a kind if this share of its values is.
 MARKS = {None: None, "point": ".", "comma": ","}
 CURRENCY = "$€£¥₹"
 PARTS = re.compile(
-    rf"(?P<open>\()?(?P<sign>[+-])? ?(?P<currency>[{CURRENCY}])? ?(?P<late_sign>-)?"
-    r"(?P<digits>[.,]?\d(?:[\d.,']| (?=\d{3}))*)(?P<exponent>[eE][+-]?\d+)?(?P<minus>-)?"
-    rf"(?P<unit> ?[%{CURRENCY}]| [^\W\d][\w/.]{{0,9}})?(?(open)\))"
+    rf"(?P<open>\()?(?P<sign>[+-])? ?(?P<currency>[{CURRENCY}]|USD|EUR|GBP|CHF|CAD|AUD|JPY|INR)? ?(?P<late_sign>-)?"
+    r"(?P<digits>[.,]?\d(?:[\d.,']| (?=\d{3}))*)(?P<exponent>[eE][+-]?\d+)?(?P<minus>-)?\+?"
+    rf"(?P<unit> ?[%{CURRENCY}]| [^\W\d][\w/.]{{0,9}}|[a-z]{{2,6}})?(?(open)\))"
 )
 DIGITS = {
     mark: re.compile(rf"(\d*|[1-9]\d{{0,2}}(?:[{other}' ]\d{{2,3}})*[{other}' ]\d{{3}})(?:[{mark}](\d*))?")
@@ -57,9 +57,9 @@ def common_unit(sample: Iterable[str]) -> str:
 
 
 class NumberReader:
-    """Reads the columns of one table, which settle the decimal mark for each other."""
+    """Reads the columns of one table, which settle the decimal mark for each other. `usual` is training's."""
 
-    def __init__(self, table: pd.DataFrame, decimal: str | None, usual: str = ".") -> None:
+    def __init__(self, table: pd.DataFrame, decimal: str | None, usual: str | None = None) -> None:
         if decimal not in MARKS:
             raise ValueError(f"decimal must be 'point' or 'comma', not {decimal!r}.")
         self.table, self.decimal, self.usual = table, MARKS[decimal], usual
@@ -113,7 +113,7 @@ class NumberReader:
         unclear = [
             text for text, differ in zip(self.samples[name], np.abs(with_point - with_comma) > 0, strict=True) if differ
         ]
-        if unclear and (self.usual == "," or any("," in text for text in unclear)):
+        if unclear and (self.usual != "." or any("," in text for text in unclear)):
             raise ValueError(
                 f"In column {name!r}, {unclear[0]!r} could have a decimal mark or a thousands separator, and nothing "
                 "else in the table tells which. Name the decimal mark with the decimal option: point or comma."

@@ -47,6 +47,13 @@ def check_options(table: pd.DataFrame, recipe: Recipe) -> None:
                 _place(values, member, f"dataset.merge for {name!r}")
     for name in recipe.cuts if isinstance(recipe.cuts, dict) else ():
         find_column(table.columns, name, "dataset.cuts")
+    # A benchmark's recipe also prepares the columns that could be chosen as protected.
+    usable = set(map(name_key, [*as_list(recipe.protected), recipe.target]))
+    for name in [*(recipe.merge or ()), *(recipe.cuts if isinstance(recipe.cuts, dict) else ())]:
+        if name_key(name) not in usable and not recipe.sources:
+            raise ValueError(
+                f"dataset.merge and dataset.cuts cannot change the input {name!r}. Name a protected column."
+            )
 
 
 def _place(values: Categories, value: Any, role: str) -> int:
@@ -134,11 +141,12 @@ class Groups:
 def _protected_values(
     table: pd.DataFrame, name: Any, columns: list[Any], recipe: Recipe
 ) -> tuple[list[str], np.ndarray]:
-    numbers = NumberReader(table[[name]], recipe.decimal)
+    # Other columns may be what settles the decimal mark.
+    numbers = NumberReader(table[[name]] if recipe.cuts is None else table, recipe.decimal)
     if isinstance(recipe.cuts, dict):
         cuts = _for_column(recipe.cuts, name)
     else:
-        numeric = [each for each in columns if NumberReader(table[[each]], recipe.decimal).is_numeric(each)]
+        numeric = [each for each in columns if recipe.cuts is not None and numbers.is_numeric(each)]
         if recipe.cuts is not None and len(numeric) != 1:
             raise ValueError(
                 "Say which column dataset.cuts is for, and give it numbers, as in dataset.cuts={age:[25,60]}."
@@ -158,7 +166,10 @@ def _protected_values(
     if not cuts or not all(isinstance(cut, int | float) for cut in cuts) or any(a >= b for a, b in pairwise(cuts)):
         raise ValueError(f"dataset.cuts must be rising numbers, such as [25,60], not {cuts}.")
     amounts = numbers.read(name, common_unit(numbers.samples.get(name, ())))
-    if not numbers.is_numeric(name) and len(strays := unreadable(table[name], amounts)):
-        raise ValueError(f"dataset.cuts needs numbers, and {name!r} has {listing(strays.unique().tolist(), 3)}.")
+    if len(strays := unreadable(table[name], amounts)):
+        raise ValueError(
+            f"dataset.cuts needs numbers, and {name!r} has {listing(strays.unique().tolist(), 3)}. "
+            "Correct or empty those cells."
+        )
     bands = [f"under {cuts[0]}", *(f"{low} to under {high}" for low, high in pairwise(cuts)), f"{cuts[-1]} and over"]
     return bands, np.where(np.isnan(amounts), -1, np.searchsorted(cuts, amounts, side="right"))

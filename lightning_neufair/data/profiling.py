@@ -19,6 +19,7 @@ MAX_INPUTS = 20_000
 CLIPPED_SHARE = 0.001
 LEAK_ACCURACY = 0.95
 IDENTIFIER_NAME = re.compile(r"(?i:(^|[\s_.-])(id|uuid|key)$)|[a-z](Id|ID)$")
+NUMBER_NAME = re.compile(r"(?i)(number|[\s_.-](no|nr|num))\.?$")
 
 
 class Profile:
@@ -71,9 +72,9 @@ class Profile:
         if low == high:
             low, high = present.min(), present.max()
         clipped = present.clip(low, high)
-        self.descriptions[name] = ("dates" if is_date else "numbers") + f"; {missing.mean():.1%} missing" * bool(
-            missing.any()
-        )
+        self.descriptions[name] = (
+            f"dates as {spelling}" if is_date else "numbers"
+        ) + f"; {missing.mean():.1%} missing" * bool(missing.any())
         sample = slice(None, None, max(1, len(values) // 50_000))
         edges = np.unique(np.quantile(present[sample], np.linspace(0, 1, min(64, len(present) // 10 + 2))))
         bins = np.searchsorted(edges, values[sample], "left") + np.searchsorted(edges, values[sample], "right")
@@ -82,7 +83,7 @@ class Profile:
         return Quantity(name, is_date, spelling, float(low), float(high), mean, scale, bool(missing.any()))
 
     def _category(self, name: str, column: pd.Series) -> Category | None:
-        values = Categories(column)
+        values = Categories(column, none_is_missing=True)
         keys, sizes = [*values.keys, ""], np.append(values.sizes(), (values.codes < 0).sum())
         commonest = np.argsort(-sizes, kind="stable")[:MOST_CATEGORIES]
         kept = sorted(keys[index] for index in commonest if sizes[index] >= FEWEST_ROWS)
@@ -112,7 +113,8 @@ def _is_identifier(name: str, values: np.ndarray) -> bool:
     distinct = len(pd.unique(values))
     # The training rows are only a part of a serial number's range.
     serial = distinct == len(values) >= 50 and np.ptp(values) < 2 * len(values)
-    return bool(serial or (IDENTIFIER_NAME.search(name) and distinct > 20))
+    numbered = NUMBER_NAME.search(name) and distinct > 0.95 * len(values)
+    return bool(serial or numbered or (IDENTIFIER_NAME.search(name) and distinct > 20))
 
 
 def _looks_unique(sample: list[str]) -> bool:

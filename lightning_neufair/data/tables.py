@@ -8,7 +8,9 @@ from typing import Any
 
 import charset_normalizer
 import duckdb
+import numpy as np
 import pandas as pd
+import pyarrow.compute
 import pyarrow.parquet
 
 from lightning_neufair.checks import suggest
@@ -20,10 +22,12 @@ MAX_BYTES = 4 * 2**30
 MAX_ROWS = 10_000_000
 MAX_COLUMNS = 2_000
 HEADER_WITHIN_ROWS = 50
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 OUTPUTS = (".csv", ".tsv", ".parquet", ".xlsx")
 # A spreadsheet would run such a cell as a formula, unless it is a plain number or a lone sign.
-FORMULA, HARMLESS = r"^\s*[=+\-@]|^[\t\r]", r"\s*[+\-][\d.,\s]*([eE][+\-]?\d+)?%?\s*"
+FORMULA, HARMLESS = r"^(\s*[=+\-@]|[\t\r])", r"\s*[+\-][$€£¥]?[\d.,\s]*([eE][+\-]?\d+)?%?\s*"
+NULLABLE = {pyarrow.int64(): pd.Int64Dtype(), pyarrow.int32(): pd.Int32Dtype()}  # Floats would round identifiers.
 
 
 def check_input(path: Path) -> Path:
@@ -61,7 +65,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             _check_size(path, file.metadata.num_rows, file.metadata.num_columns)
-            table = file.read().to_pandas(date_as_object=False)
+            table = file.read().to_pandas(date_as_object=False, types_mapper=NULLABLE.get)
     except pyarrow.ArrowException as error:
         raise ValueError(f"{path} is not a readable Parquet file ({error}). Export it again.") from error
     return table.reset_index(drop=not any(table.index.names))
@@ -74,24 +78,33 @@ def _read_sheets(path: Path, sheet: str | None) -> list[pd.DataFrame]:
         )
     except Exception as error:  # The engine has an error type for each way in which a workbook can be broken.
         raise ValueError(f"{path} is not a readable workbook ({error}). Save it again, without a password.") from error
-    if sheet is not None and sheet not in sheets:
+    chosen = [grid for name, grid in sheets.items() if sheet is None or name_key(name) == name_key(sheet)]
+    if not chosen:
         raise ValueError(f"{path} has no sheet {sheet!r}. {suggest(sheet, list(sheets))}")
-    return list(sheets.values()) if sheet is None else [sheets[sheet]]
+    return chosen
+
+
+def _encoding_of(path: Path) -> str:
+    match = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
+    if match is None:
+        raise ValueError(
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, or set the encoding option."
+        )
+    return match.encoding
 
 
 def _read_text(path: Path, form: FileFormat) -> pd.DataFrame:
-    encodings = [form.encoding] if form.encoding else ["utf_8", "utf_16", "cp1252"]
-    match = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=1.0, preemptive_behaviour=False).best()
-    if match is None:
-        raise ValueError(
-            f"{path} is not text in {' or '.join(encodings)}. Save it as UTF-8, or set the encoding option."
-        )
-    encoding, match = match.encoding, None
+    encoding = form.encoding or _encoding_of(path)
     separator: dict[str, Any] = {"delimiter": form.separator} if form.separator else {}
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
         copy = Path(folder, "table.csv")
-        with path.open(encoding=encoding) as source, copy.open("w", encoding="utf-8", newline="\n") as target:
-            shutil.copyfileobj(source, target)
+        try:
+            with path.open(encoding=encoding) as source, copy.open("w", encoding="utf-8", newline="\n") as target:
+                shutil.copyfileobj(source, target)
+        except (UnicodeError, LookupError) as error:
+            raise ValueError(
+                f"{path} is not text in {encoding}. Save it as UTF-8, or set the encoding option."
+            ) from error
         database.execute("SET enable_progress_bar = false")
         try:
             # Padding needs one thread where a quoted field holds a line break.
@@ -121,8 +134,15 @@ def _under_header(grids: list[pd.DataFrame], wanted: Sequence[Any], path: Path) 
     if not rows:
         return pd.DataFrame()
     fits = [fit(grid.iloc[row]) for grid, row in rows]
-    most_named = max(named for named, _ in fits)
-    grid, row = rows[max(range(len(rows)), key=lambda index: fits[index] if most_named else (0, fits[index][1]))]
+    most_named, fullest = map(max, zip(*fits, strict=True))
+    grid, row = rows[
+        max(range(len(rows)), key=lambda index: fits[index] if most_named else (0, min(fits[index][1], fullest - 1)))
+    ]
+    if (
+        most_named
+        and len({id(each) for (each, _), (named, _) in zip(rows, fits, strict=True) if named == most_named}) > 1
+    ):
+        raise ValueError(f"Several sheets of {path} have the wanted columns. Name one with the sheet option.")
     names = ["" if pd.isna(cell) else tidy(cell) for cell in grid.iloc[row]]
     body = grid.iloc[row + 1 :]
 
@@ -135,16 +155,34 @@ def _under_header(grids: list[pd.DataFrame], wanted: Sequence[Any], path: Path) 
         column = body.iloc[:, position].infer_objects()
         if not name and not column.notna().any():
             continue
-        if not name and not any(names[position:]) and column.notna().mean() < 0.5:
+        if not name and not any(names[position:]) and not column.notna().all():
             raise ValueError(
                 f"Row {column.first_valid_index() + 1} of {path} has more fields than the header, so its values are "
                 "in the wrong columns. Put quotes around a value that holds the separator."
             )
+        _check_for_swallowed_rows(column, len(names), path)
         unique, copies = name or f"column {position + 1}", 1
         while unique in columns:
             unique = f"{name} ({(copies := copies + 1)})"
         columns[unique] = column
     return pd.DataFrame(columns, copy=False)
+
+
+def _matches(column: pd.Series, pattern: str) -> np.ndarray:
+    """pandas would run some patterns in Python, a row at a time."""
+    found = pyarrow.compute.match_substring_regex(pyarrow.array(column), pattern)
+    return np.array(found.fill_null(False))
+
+
+def _check_for_swallowed_rows(column: pd.Series, width: int, path: Path) -> None:
+    if column.dtype != "str" or width < 4:
+        return
+    for row, cell in column[_matches(column, r"\n")].items():
+        lines = cell.split("\n")[1:-1]
+        if lines and any(all(line.count(mark) == width - 1 for line in lines) for mark in ",;\t|"):
+            raise ValueError(
+                f"A stray quote in row {row + 1} of {path} swallows the {len(lines) + 1} rows after it. Remove it."
+            )
 
 
 def check_output(path: Path) -> None:
@@ -163,7 +201,11 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
             zoned = dict.fromkeys(table.select_dtypes("datetimetz").columns, "str")  # A workbook has no time zones.
             table.astype(zoned).to_excel(file, index=False, engine="xlsxwriter", engine_kwargs=options)
             return
-        table = table.astype({name: "str" for name, dtype in table.dtypes.items() if dtype.kind == "O"})
+        # Parquet keeps a column of one type as it is. Text files spell everything out.
+        loose = [name for name, dtype in table.dtypes.items() if dtype.kind == "O"]
+        if suffix == ".parquet":
+            loose = [name for name in loose if "mixed" in pd.api.types.infer_dtype(table[name])]
+        table = table.astype(dict.fromkeys(loose, "str"))
         if suffix == ".parquet":
             table.to_parquet(file, index=False)
             return
@@ -178,7 +220,7 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
 
 
 def _inert(column: pd.Series) -> pd.Series:
-    if column.dtype != "str" or not (risky := column.str.contains(FORMULA)).any():
+    if column.dtype != "str" or not (risky := _matches(column, FORMULA)).any():
         return column
-    risky &= ~column.str.fullmatch(HARMLESS)
+    risky &= ~_matches(column, f"^{HARMLESS}$")
     return column.mask(risky, "'" + column) if risky.any() else column

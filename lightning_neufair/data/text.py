@@ -16,14 +16,18 @@ TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"
 
 
 def tidy(value: Any) -> str:
-    """A value as it is shown: plain punctuation, single spaces, and 12 for 12.0."""
-    text = " ".join(unicodedata.normalize("NFKC", str(value)).translate(TYPOGRAPHY).split())
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
+    """A value as it is shown: plain punctuation, and single spaces."""
+    return " ".join(unicodedata.normalize("NFKC", str(value)).translate(TYPOGRAPHY).split())
+
+
+def value_name(value: Any) -> str:
+    """A category's name, where 12.0 is 12."""
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", tidy(value))
 
 
 def value_key(value: Any) -> str:
     """What spellings of one value share. A missing value gives ""."""
-    key = tidy(value).casefold().removesuffix(".")
+    key = value_name(value).casefold().removesuffix(".")
     return "" if value is None or key in MISSING or SPREADSHEET_ERROR.fullmatch(key) else key
 
 
@@ -47,16 +51,19 @@ def find_column(columns: Iterable[Any], name: Any, role: str) -> Any:
 class Categories:
     """A column's distinct values, in the order of their keys, and each row's code. Missing is -1."""
 
-    def __init__(self, column: pd.Series) -> None:
-        codes, spellings = pd.factorize(column)
+    def __init__(self, column: pd.Series, none_is_missing: bool = False) -> None:
+        # A cell may be a list, which cannot be hashed.
+        codes, spellings = pd.factorize(column.astype("str") if column.dtype == object else column)
         spellings = spellings.tolist()
         keys = [value_key(spelling) for spelling in spellings]
+        if none_is_missing:  # As pandas reads it, so that a DataFrame scores as its file does.
+            keys = ["" if key == "none" else key for key in keys]
         self.keys = sorted(set(keys) - {""})
         places = {key: place for place, key in enumerate(self.keys)}
         self.codes: np.ndarray = np.array([*(places.get(key, -1) for key in keys), -1])[codes]
         # The commonest spelling names a value.
         commonest_last = np.bincount(codes[codes >= 0], minlength=len(keys)).argsort(kind="stable")
-        names = {keys[index]: tidy(spellings[index]) for index in commonest_last}
+        names = {keys[index]: value_name(spellings[index]) for index in commonest_last}
         self.names = [names[key] for key in self.keys]
 
     def sizes(self) -> np.ndarray:

@@ -87,7 +87,8 @@ def cautions(rows: Comparison) -> list[str]:
         before, after = getattr(rows.before, name), getattr(rows.after, name)
         if name != rows.criteria.hold and after < (1 - NOTABLE_LOSS) * before:
             found.append(
-                f"The search did not hold {title}, which fell from {decimal(before)} to {decimal(after)}. hold={name} holds it."
+                f"The search did not hold {title}, which fell from {decimal(before)} to {decimal(after)}. "
+                f"hold={name} holds it."
             )
     if worse := rows.worse_off:
         names = "; ".join(map(group_name, worse[:NAMED_GROUPS]))
