@@ -132,7 +132,7 @@ def _try_block(
     for later in range(depth + 1, len(middle)):
         outputs, bias, slope = changed[later - 1][at : at + size], biases[later - 1], slopes[later + 1]
         np.dot(inputs, matrices[later - 1], outputs)
-        inputs = np.empty(outputs.shape, dtype=np.float32)
+        inputs = np.empty((size, len(bias)), dtype=np.float32)
         for index in range(size):
             for unit in range(len(bias)):
                 outputs[index, unit] += bias[unit]

@@ -77,7 +77,8 @@ class SimulatedAnnealing(RandomWalk):
     """The walk of `RandomWalk`, but an uphill flip is taken with a chance that falls as the search cools.
 
     Args:
-        acceptance: The share of uphill flips that the initial temperature accepts.
+        acceptance: The share of uphill flips, among those that stay on their side of the floor, that
+            the initial temperature accepts.
     """
 
     name: ClassVar[str] = "sa"
@@ -90,10 +91,11 @@ class SimulatedAnnealing(RandomWalk):
     def initial_temperature(self, walk: "Walk") -> float:
         from lightning_neufair.search.walk import temperature_for
 
-        uphill, starts = [], []
+        uphill, starts, crossing = [], [], walk.judge.penalty / 2 or math.inf
         for _ in range(TEMPERATURE_STARTS):
             costs = [walk.propose()[1] for _ in range(MOVES_PER_START) if not walk.judge.outcome.out_of_time(0.25)]
-            uphill += [(walk.cost, cost) for cost in costs if cost > walk.cost]
+            # A move across the floor costs the penalty, which would set a temperature too high to see the gap.
+            uphill += [(walk.cost, cost) for cost in costs if 0 < cost - walk.cost < crossing]
             starts.append((walk.cost, walk.dropped))
             if not costs:
                 break

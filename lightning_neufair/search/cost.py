@@ -40,11 +40,11 @@ class Judge:
         self._problem = problem
         self._sum_over_ranks = problem.evaluator.team.sum_counts
         self._terms = np.array(problem.criteria.strata), SCORES[problem.criteria.hold], problem.floor
-        self._penalty = p * problem.gap
+        self.penalty = p * problem.gap
 
     def cost(self, local_counts: np.ndarray) -> tuple[float, bool]:
         """Return gap + p * original gap * [F1 < t * original F1], and whether F1 holds."""
-        return _cost(self._sum_over_ranks(local_counts), *self._terms, self._penalty)
+        return _cost(self._sum_over_ranks(local_counts), *self._terms, self.penalty)
 
     def cheapest(self, local_stack: np.ndarray) -> int:
         """The position, on the last axis, of the smallest gap among the tables that keep the floor."""

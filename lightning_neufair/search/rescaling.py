@@ -7,7 +7,7 @@ from typing import ClassVar
 from lightning_neufair.search.base import Outcome, Problem
 from lightning_neufair.search.relaxation import STEPS_PER_FOCUS, Expedition, GuardedSearch, Relaxation
 
-DEFAULT_STEPS = 168
+DEFAULT_STEPS = 240
 HIGHEST_SCALE = 4.0
 RATE = 0.08
 
@@ -18,7 +18,7 @@ class Rescaling(GuardedSearch):
 
     Args:
         t: The share of the original F1 that the result must keep on all the searched rows.
-        steps: Gradient steps; 168 if None.
+        steps: Gradient steps; 240 if None.
         time_limit: Seconds after which to stop. The result then depends on the machine's speed.
         guard: Leave the model alone when its gap is within sampling noise.
     """
