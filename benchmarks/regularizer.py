@@ -1,7 +1,8 @@
 """The poster's comparison on Adult, the honest COMPAS and Wine, and what the regulariser adds to an epoch."""
 
 import argparse
-import time
+import timeit
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -55,13 +56,11 @@ def one_case(task, seed):
     options, dataset = prepare(TASKS[task], seed)
     metric, favorable = options.metric, dataset.task.classes.favorable
     training, validation, test = (rows_of(dataset, part) for part in (TRAIN, VALIDATION, TEST))
-    figures, seconds = {}, {}
+    figures = {}
 
     def trained(name, *overrides):
         chosen = prepare([*TASKS[task], *overrides], seed)[0]
-        start = time.perf_counter()
         model = train(chosen, dataset)
-        seconds[name] = time.perf_counter() - start
         figures[name] = figures_of(model(test[0]) > 0, test, dataset, metric)
         return model
 
@@ -78,9 +77,16 @@ def one_case(task, seed):
     figures["NeuFair"] = repaired(plain)
     trained("first order", "regularizer=moments", "regularizer.orders=[1]")
     figures["second order, then NeuFair"] = repaired(trained("second order", "regularizer=moments"))
-    return {name: (each.gap, each.accuracy) for name, each in figures.items()}, seconds["second order"] / seconds[
-        "unmodified"
-    ]
+    return {name: (each.gap, each.accuracy) for name, each in figures.items()}
+
+
+def overhead(task):
+    """The regularised fit's time over the plain one's, each the best of three."""
+    fits = [prepare([*TASKS[task], *extra, "optimizer.epochs=6"], 0) for extra in ([], ["regularizer=moments"])]
+    seconds = np.array([[timeit.timeit(partial(train, *each), number=1) for each in fits] for _ in range(3)]).min(
+        axis=0
+    )
+    return seconds[1] / seconds[0]
 
 
 def main():
@@ -101,12 +107,12 @@ def main():
         "second order, then NeuFair",
     ]
     lines = [
-        [name, *(mean([case[name][which] for case, _ in cases], 3) for cases in by_task.values() for which in (0, 1))]
+        [name, *(mean([case[name][which] for case in cases], 3) for cases in by_task.values() for which in (0, 1))]
         for name in names
     ]
     print(markdown(lines, ["", *(f"{task} {figure}" for task in TASKS for figure in ("gap", "accuracy"))]))
-    for task, cases in by_task.items():
-        print(f"{task}: the regulariser adds {np.median([ratio for _, ratio in cases]) - 1:.0%} to an epoch")
+    for task in TASKS:
+        print(f"{task}: the regulariser adds {overhead(task) - 1:.0%} to an epoch")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_neufair.checks import check_number
 from lightning_neufair.metrics.counts import cell_of
 from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.metrics.scores import sigmoid
 from lightning_neufair.rows.columns import MAX_GROUPS, GroupNumbering, group_key, read_group_indices, read_labels
 from lightning_neufair.rows.scores import ScoreReader
 
@@ -71,6 +72,7 @@ class MomentRegularizer(nn.Module):
             raise ValueError(f"weights needs two groups and one number for each of orders={list(orders)}.")
         self.orders, self.weights = list(orders), None if weights is None else [float(each) for each in weights]
         self.tolerance, self.stiffness, self.dual_rate = tolerance, stiffness, dual_rate
+        self._reader = ScoreReader()
         self.strata = np.array(Criteria(metric, favorable).strata, dtype=float)
         self.decisions = decisions and weights is None
         shape, terms = (len(self.strata), self.num_groups), len(self.orders) + self.decisions
@@ -80,13 +82,19 @@ class MomentRegularizer(nn.Module):
         )  # Rows, then sums of powers.
 
     def forward(self, logits: Tensor, labels: Tensor, groups: Any) -> Tensor:
-        powers, cells = self._read(logits, labels, groups)
-        if self.weights is not None:
-            signs = np.outer([-1, 1, 0], self.strata.sum(axis=0)).reshape(-1, 1) * self.weights
-            return (powers * powers.new_tensor(signs)[cells]).sum() / max(len(powers), 1)
+        # The arrays are small, so NumPy is several times faster here. Autograd sees only the last product.
+        margins = self._reader.margins(logits)
+        (terms, slopes), cells = self._terms(margins), self._cells(labels, groups, len(margins))
+        if self.weights is None:
+            value, by_cell = self._lagrangian(*self._sums(terms, cells, margins.device, self.training))
+        else:
+            by_cell = np.outer([-1, 1, 0], self.strata.sum(axis=0)).reshape(-1, 1) * self.weights / max(len(cells), 1)
+            value = (terms.T * by_cell[cells]).sum()
+        gradient = margins.new_tensor((slopes * by_cell.T[:, cells]).sum(axis=0))
+        return ((margins - margins.detach()) * gradient).sum() + float(value)
 
-        # The tables here are tiny, and NumPy handles them several times faster than torch.
-        sums, ranks = self._sums(powers, cells, across_ranks=self.training)
+    def _lagrangian(self, sums: np.ndarray, ranks: int) -> tuple[float, np.ndarray]:
+        """The penalty, and its derivative by each term of a row in each cell. Training moves the multipliers."""
         multipliers, seen = self.multipliers.numpy(force=True), sums
         if self.training:
             rows = sums[..., 0].sum()
@@ -105,25 +113,34 @@ class MomentRegularizer(nn.Module):
         # The value uses the running moments, and the gradient flows through this batch's. DDP averages the
         # ranks' gradients, where the sum is wanted.
         by_group = _centred(pull, sums) / np.maximum(sums[..., :1], 1) * ranks
-        by_cell = np.zeros((self.num_groups + 1, 2, powers.shape[1]))
+        by_cell = np.zeros((self.num_groups + 1, 2, pull.shape[-1]))
         by_cell[:-1] = np.einsum("sl,sgm->glm", self.strata, by_group)
-        linear = (powers * powers.new_tensor(by_cell.reshape(-1, powers.shape[1]))[cells]).sum()
-        return linear + (value - linear.item())
+        return value, by_cell.reshape(-1, pull.shape[-1])
 
     @torch.no_grad()
     def violation(self, logits: Tensor, labels: Tensor, groups: Any) -> float:
         """The largest difference between two groups in any moment, on these rows."""
-        sums, _ = self._sums(*self._read(logits, labels, groups), across_ranks=False)
+        margins = self._reader.margins(logits)
+        sums, _ = self._sums(self._terms(margins)[0], self._cells(labels, groups, len(margins)), margins.device, False)
         return float(np.ptp(_differences(sums), axis=1).max())
 
     def selection_score(self, score: float | Tensor, violation: float) -> float:
         """What a checkpoint should maximise: `score` where the tolerance is met, and otherwise the nearness to it."""
         return float(score) if violation <= self.tolerance else -violation
 
-    def _read(self, logits: Tensor, labels: Tensor, groups: Any) -> tuple[Tensor, Tensor]:
-        margins = ScoreReader().margins(logits)
-        chances = margins.sigmoid()
-        rows = len(chances)
+    def _terms(self, margins: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's powers, and its decision, as [term, row]; and their derivatives by its logit."""
+        logits = margins.numpy(force=True)
+        chances = sigmoid(logits)
+        terms = [chances**order for order in self.orders]
+        slopes = [order * term * (1 - chances) for order, term in zip(self.orders, terms, strict=True)]
+        if self.decisions:
+            sharp = sigmoid(SHARPNESS * logits)
+            terms.append(logits > 0)
+            slopes.append(SHARPNESS * sharp * (1 - sharp))
+        return np.array(terms), np.array(slopes)
+
+    def _cells(self, labels: Tensor, groups: Any, rows: int) -> np.ndarray:
         if self.groups is not None and self.groups == list(range(self.num_groups)) and _is_index(groups):
             indices = groups.masked_fill((groups < 0) | (groups > self.num_groups), self.num_groups)
         elif self.groups is not None:
@@ -135,22 +152,16 @@ class MomentRegularizer(nn.Module):
             indices = read_group_indices(groups.long().masked_fill(groups == -1, 0), rows, 2)
         else:
             indices = read_group_indices(groups, rows, self.num_groups)
-        cells = cell_of(indices.to(chances.device), read_labels(labels, rows).to(chances.device))
-        terms = [chances if order == 1 else chances**order for order in self.orders]
-        if self.decisions:
-            sharp = torch.sigmoid(SHARPNESS * margins)
-            terms.append(sharp + ((margins > 0).float() - sharp.detach()))
-        return torch.stack(terms, dim=1), cells
+        return cell_of(indices.numpy(force=True), read_labels(labels, rows).numpy(force=True))
 
-    def _sums(self, powers: Tensor, cells: Tensor, across_ranks: bool) -> tuple[np.ndarray, int]:
-        """Rows and sums of powers as [stratum, group, 1 + order], and how many ranks they cover."""
-        values = nn.functional.pad(powers.detach(), (1, 0), value=1)
-        sums = values.new_zeros(2 * self.num_groups + 2, values.shape[1]).index_add_(0, cells, values)
-        ranks = dist.get_world_size() if across_ranks and dist.is_available() and dist.is_initialized() else 1
+    def _sums(self, terms: np.ndarray, cells: np.ndarray, device: torch.device, shared: bool) -> tuple[np.ndarray, int]:
+        """Rows and sums of terms as [stratum, group, 1 + term], and how many ranks they cover."""
+        sums = np.array([np.bincount(cells, each, 2 * self.num_groups + 2) for each in (None, *terms)], dtype=float)
+        ranks = dist.get_world_size() if shared and dist.is_available() and dist.is_initialized() else 1
         if ranks > 1:
-            dist.all_reduce(sums)
-        by_cell = sums.numpy(force=True).reshape(-1, 2, values.shape[1])[:-1]
-        return np.einsum("sl,glm->sgm", self.strata, by_cell), ranks
+            dist.all_reduce(total := torch.from_numpy(sums).to(device))
+            sums = total.numpy(force=True)
+        return np.einsum("sl,mgl->sgm", self.strata, sums.reshape(len(sums), -1, 2)[:, :-1]), ranks
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The state follows the module's device but stays in float32, since bf16 would round its steps away.
