@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
 
 import numpy as np
@@ -35,6 +36,10 @@ def is_native(column: pd.Series) -> bool:
     """Whether the file or frame itself stores the column as numbers."""
     first = column.dropna().iloc[:1].tolist() if column.dtype == object else []
     return column.dtype.kind in "iuf" or any(isinstance(value, Decimal) for value in first)
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, np.nan)
 
 
 def _unit(parts: re.Match[str]) -> str:
@@ -90,6 +95,9 @@ class NumberReader:
             values = column.to_numpy(dtype=float, na_value=np.nan)
         else:
             mark, text = self._mark(name), column.astype("str")
+            if mark == ".":
+                with suppress(ValueError):  # Most columns are plain throughout, and one cast reads them.
+                    return _finite(text.astype("float64[pyarrow]").to_numpy(dtype=float, na_value=np.nan))
             plain = text.str.fullmatch(rf"-?[0-9]+([{mark}][0-9]+)?").to_numpy()
             simple = text if plain.all() else text.where(plain)
             simple = simple if mark == "." else simple.str.replace(",", ".", regex=False)
@@ -98,7 +106,7 @@ class NumberReader:
             values[~plain] = np.array([*(read_number(tidy(each), mark, unit) for each in others.tolist()), np.nan])[
                 codes
             ]
-        return np.where(np.isfinite(values), values, np.nan)
+        return _finite(values)
 
     def _own_mark(self, name: str) -> str | None:
         with_point, with_comma = np.isfinite(self._readings[name]).sum(axis=1)

@@ -177,7 +177,7 @@ def _matches(column: pd.Series, pattern: str) -> np.ndarray:
 def _check_for_swallowed_rows(column: pd.Series, width: int, path: Path) -> None:
     if column.dtype != "str" or width < 4:
         return
-    for row, cell in column[_matches(column, r"\n")].items():
+    for row, cell in column[column.str.contains("\n", regex=False)].items():
         lines = cell.split("\n")[1:-1]
         if lines and any(all(line.count(mark) == width - 1 for line in lines) for mark in ",;\t|"):
             raise ValueError(

@@ -73,6 +73,7 @@ class MomentRegularizer(nn.Module):
         self.orders, self.weights = list(orders), None if weights is None else [float(each) for each in weights]
         self.tolerance, self.stiffness, self.dual_rate = tolerance, stiffness, dual_rate
         self._reader = ScoreReader()
+        self._numbered = self.groups in (None, list(range(self.num_groups)))
         self.strata = np.array(Criteria(metric, favorable).strata, dtype=float)
         self.decisions = decisions and weights is None
         shape, terms = (len(self.strata), self.num_groups), len(self.orders) + self.decisions
@@ -91,7 +92,8 @@ class MomentRegularizer(nn.Module):
             by_cell = np.outer([-1, 1, 0], self.strata.sum(axis=0)).reshape(-1, 1) * self.weights / max(len(cells), 1)
             value = (terms.T * by_cell[cells]).sum()
         gradient = margins.new_tensor((slopes * by_cell.T[:, cells]).sum(axis=0))
-        return ((margins - margins.detach()) * gradient).sum() + float(value)
+        linear = (margins * gradient).sum()
+        return linear + (float(value) - linear.item())
 
     def _lagrangian(self, sums: np.ndarray, ranks: int) -> tuple[float, np.ndarray]:
         """The penalty, and its derivative by each term of a row in each cell. Training moves the multipliers."""
@@ -114,7 +116,7 @@ class MomentRegularizer(nn.Module):
         # ranks' gradients, where the sum is wanted.
         by_group = _centred(pull, sums) / np.maximum(sums[..., :1], 1) * ranks
         by_cell = np.zeros((self.num_groups + 1, 2, pull.shape[-1]))
-        by_cell[:-1] = np.einsum("sl,sgm->glm", self.strata, by_group)
+        by_cell[:-1] = self.strata.T @ by_group.swapaxes(0, 1)
         return value, by_cell.reshape(-1, pull.shape[-1])
 
     @torch.no_grad()
@@ -141,9 +143,13 @@ class MomentRegularizer(nn.Module):
         return np.array(terms), np.array(slopes)
 
     def _cells(self, labels: Tensor, groups: Any, rows: int) -> np.ndarray:
-        if self.groups is not None and self.groups == list(range(self.num_groups)) and _is_index(groups):
-            indices = groups.masked_fill((groups < 0) | (groups > self.num_groups), self.num_groups)
-        elif self.groups is not None:
+        if self._numbered and _is_index(groups) and _is_index(labels) and len(groups) == len(labels) == rows:
+            # The usual case, checked in NumPy, where that costs a fraction.
+            numbers, classes = groups.numpy(force=True), labels.numpy(force=True)
+            outside = (numbers < 0) | (numbers >= self.num_groups)
+            if not (classes >> 1).any() and (self.groups is not None or not outside.any()):
+                return cell_of(np.where(outside, self.num_groups, numbers), classes)
+        if self.groups is not None:
             numbering = GroupNumbering()
             numbers = numbering.read(groups, rows)
             places = [self.groups.index(key) if key in self.groups else self.num_groups for key in numbering.numbers]
@@ -161,7 +167,7 @@ class MomentRegularizer(nn.Module):
         if ranks > 1:
             dist.all_reduce(total := torch.from_numpy(sums).to(device))
             sums = total.numpy(force=True)
-        return np.einsum("sl,mgl->sgm", self.strata, sums.reshape(len(sums), -1, 2)[:, :-1]), ranks
+        return (sums.reshape(len(sums), -1, 2)[:, :-1] @ self.strata.T).T, ranks
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The state follows the module's device but stays in float32, since bf16 would round its steps away.
@@ -175,6 +181,8 @@ def _is_index(groups: Any) -> bool:
 def _centred(values: np.ndarray, sums: np.ndarray) -> np.ndarray:
     """Subtract each stratum's mean over the groups that have rows; the others give zero."""
     present = sums[..., :1] > 0
+    if present.all():
+        return values - values.sum(axis=1, keepdims=True) / values.shape[1]
     mean = (values * present).sum(axis=1, keepdims=True) / np.maximum(present.sum(axis=1, keepdims=True), 1)
     return (values - mean) * present
 
@@ -184,4 +192,4 @@ def _differences(sums: np.ndarray) -> np.ndarray:
 
 
 def _shrink(values: np.ndarray, by: float) -> np.ndarray:
-    return np.sign(values) * np.maximum(np.abs(values) - by, 0)
+    return values - np.minimum(np.maximum(values, -by), by)
