@@ -132,3 +132,11 @@ def test_a_score_that_was_not_held_is_pointed_out_when_it_falls():
     joint = np.zeros_like(result.holdout.joint)
     joint[:2, 0, 0], joint[:2, 1, :, 1] = [300, 200], [150, 350]
     assert "did not hold accuracy" in str(replace(result, holdout=replace(result.holdout, joint=joint)))
+
+
+def test_spoilt_calibration_is_pointed_out():
+    result = repair()
+    before = result.holdout.quality[0]
+    for loss in (0, 0.2):
+        quality = before, replace(before, calibration_error=before.calibration_error + loss)
+        assert ("recalibrate" in str(replace(result, holdout=replace(result.holdout, quality=quality)))) == bool(loss)

@@ -90,6 +90,12 @@ def cautions(rows: Comparison) -> list[str]:
                 f"The search did not hold {title}, which fell from {decimal(before)} to {decimal(after)}. "
                 f"hold={name} holds it."
             )
+    old, new = rows.before, rows.after
+    if new.calibration_error - old.calibration_error > NOTABLE_LOSS or new.auc < (1 - NOTABLE_LOSS) * old.auc:
+        found.append(
+            f"The scores moved: AUC from {decimal(old.auc)} to {decimal(new.auc)}, and calibration error from "
+            f"{decimal(old.calibration_error)} to {decimal(new.calibration_error)}. Use the decisions, or recalibrate."
+        )
     if worse := rows.worse_off:
         names = "; ".join(map(group_name, worse[:NAMED_GROUPS]))
         more = f" and {len(worse) - NAMED_GROUPS} more" if len(worse) > NAMED_GROUPS else ""
