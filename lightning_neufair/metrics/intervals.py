@@ -91,7 +91,7 @@ def _most_that_gap_rises(joint: np.ndarray) -> float:
 
     The first gap is at least any one difference between two groups. So each difference of the second model is
     set against the same difference of the first, which cancels most of the noise, and against the first's
-    largest. Choosing the largest, and the tighter of the two bounds, shares out the error rate. Taking the
+    most surely large. Choosing that one, and the tighter of the two bounds, shares out the error rate. Taking the
     worst over the second model's differences does not, as only the truly largest needs to be covered.
     """
     totals = joint.sum(axis=(2, 3))
@@ -106,10 +106,11 @@ def _most_that_gap_rises(joint: np.ndarray) -> float:
 
     was, now = pairwise(first, -1), pairwise(second, -1)
     pairs = ~np.isnan(was) & ~np.eye(totals.shape[1], dtype=bool)
-    stratum, higher, lower = largest = np.unravel_index(np.where(pairs, was, -1).argmax(), was.shape)
+    z_same, z_largest = (NormalDist().inv_cdf(1 - tail) for tail in (TAIL / 2, TAIL / pairs.sum()))
+    surely = was - z_largest * np.sqrt(pairwise(old_variance, 1))
+    stratum, higher, lower = largest = np.unravel_index(np.where(pairs, surely, -np.inf).argmax(), was.shape)
     shared = np.zeros_like(covariance)
     shared[stratum, [higher, lower]] = covariance[stratum, [higher, lower]] * [1, -1]
-    z_same, z_largest = (NormalDist().inv_cdf(1 - tail) for tail in (TAIL / 2, TAIL / pairs.sum()))
     same = now - was + z_same * np.sqrt(pairwise(old_variance + new_variance - 2 * covariance, 1))
     variance = pairwise(new_variance, 1) + pairwise(old_variance, 1)[largest] - 2 * pairwise(shared, -1)
     return float(np.minimum(same, now - was[largest] + z_largest * np.sqrt(variance))[pairs].max())
