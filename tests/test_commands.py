@@ -204,7 +204,7 @@ def test_scoring_rows_without_outcomes(command, run):
     table.to_csv("new.csv", index=False)
     printed = " ".join(command("predict", f"run={run}", "input=new.csv", "output=scored.xlsx").split())
     assert "no fairness report" in printed
-    assert pd.read_excel("scored.xlsx")["neufair_score"].between(0, 1).all()
+    assert pd.read_excel("scored.xlsx", engine="calamine")["neufair_score"].between(0, 1).all()
     assert "5 rows have a value that training did not see ('Mars')" in printed
     assert "age: 5 missing" in printed
 
