@@ -50,18 +50,24 @@ def simulated(rows, seed):
     return inputs, torch.bernoulli(chances, generator=generator).long(), groups
 
 
+def perceptron(width):
+    """Three hidden layers, as for MEPS, trained on simulated rows."""
+    torch.manual_seed(0)
+    blocks = [(nn.Linear(*shape), nn.ReLU()) for shape in pairwise([138, width, width, width])]
+    model = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(width, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 0.4 / width)
+    for step in range(150):
+        inputs, labels, _ = simulated(256, -step - 1)
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(model(inputs).flatten(), labels.float()).backward()
+        optimizer.step()
+    return model
+
+
 def scaling():
     lines = []
     for rows, width in [(10_000, 128), (100_000, 128), (1_000_000, 128), (10_000, 1280)]:
-        torch.manual_seed(0)
-        blocks = [(nn.Linear(*shape), nn.ReLU()) for shape in pairwise([138, width, width, width])]
-        model = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(width, 1))
-        optimizer = torch.optim.Adam(model.parameters(), 0.4 / width)
-        for step in range(150):
-            inputs, labels, _ = simulated(256, -step - 1)
-            optimizer.zero_grad()
-            nn.functional.binary_cross_entropy_with_logits(model(inputs).flatten(), labels.float()).backward()
-            optimizer.step()
+        model = perceptron(width)
         data = [simulated(1000, seed) for seed in range(rows // 1000)]
         start = time.perf_counter()
         with torch.no_grad():

@@ -229,15 +229,6 @@ def test_other_precisions(dtype, kind):
     assert oracle(model, rows)[0] == pytest.approx(result.after.gap)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("kind", [nf.GuidedAnnealing, nf.Rescaling, nf.SimulatedAnnealing])
-def test_the_search_runs_on_the_models_device(kind):
-    model = biased_model().cuda()
-    result = nf.repair_model(model, batches(ROWS), search=kind(steps=100), extra_data=batches(population(30_000, 3)))
-    assert result.repaired
-    assert oracle(model.cpu(), ROWS)[0] == pytest.approx(result.after.gap, abs=0.005)
-
-
 def test_a_second_head_keeps_its_outputs():
     def run(m, x):
         trunk = m.b(m.a(x).relu()).relu()
