@@ -11,7 +11,8 @@ import torch
 from scipy import stats
 from tabulate import tabulate
 
-from lightning_neufair.cli import commands, config
+from lightning_neufair.cli import config
+from lightning_neufair.cli.training import regularizer_options
 from lightning_neufair.data.dataset import Dataset
 from lightning_neufair.metrics.counts import cell_of
 from lightning_neufair.metrics.counts import tabulate as count
@@ -45,9 +46,16 @@ def prepare(overrides, seed):
 
 
 def train(options, dataset):
-    regularizer = commands.regularizer_options(options, dataset)
+    regularizer = regularizer_options(options, dataset)
     with tempfile.TemporaryDirectory() as folder:
-        settings = options.model, options.optimizer, regularizer, options.trainer, options.seed, Path(folder)
+        settings = (
+            options.model,
+            options.optimizer,
+            regularizer,
+            options.trainer,
+            options.seed,
+            Path(folder, "best.ckpt"),
+        )
         return fit(dataset, *settings).model
 
 

@@ -12,8 +12,8 @@ from fairret.statistic import PositiveRate, TruePositiveRate
 from joblib import Parallel, delayed
 from torch import nn
 
+from lightning_neufair.cli.repairing import prepare_repair
 from lightning_neufair.data.splits import TEST, TRAIN, VALIDATION
-from lightning_neufair.tabular import prepare_repair
 from lightning_neufair.training.classifier import Classifier
 
 import peers

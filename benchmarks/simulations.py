@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import lightning_neufair as nf
-from lightning_neufair.tabular import prepare_repair
+from lightning_neufair.cli.repairing import prepare_repair
 
 from common import prepare, quiet, train
 

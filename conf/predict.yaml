@@ -1,5 +1,5 @@
 defaults:
-  - base/command
+  - command
   - override hydra/job_logging: none
   - _self_
 

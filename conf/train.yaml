@@ -1,5 +1,5 @@
 defaults:
-  - base/command
+  - command
   - dataset: adult
   - model: ${dataset}
   - optimizer: quick

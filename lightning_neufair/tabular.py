@@ -11,21 +11,19 @@ import torch
 
 from lightning_neufair.audit import with_holdout
 from lightning_neufair.checkpoint import KEY, read_checkpoint, result_in
-from lightning_neufair.data.dataset import BATCH_ROWS, Dataset, Rows, Task, incomplete_rows
 from lightning_neufair.data.encoding import Inputs
 from lightning_neufair.data.outcomes import Groups
 from lightning_neufair.data.recipe import FileFormat, as_list
-from lightning_neufair.data.splits import TEST, TRAIN, VALIDATION
+from lightning_neufair.data.rows import BATCH_ROWS, Rows, incomplete_rows
+from lightning_neufair.data.task import Task
 from lightning_neufair.data.text import name_key
 from lightning_neufair.files import PathLike, save_tensors
 from lightning_neufair.metrics.scores import sigmoid
-from lightning_neufair.repair import Repair
 from lightning_neufair.result import RepairResult
 from lightning_neufair.rows.batches import Batches
 from lightning_neufair.settings import Settings
 from lightning_neufair.team import Team
-from lightning_neufair.training.classifier import Classifier
-from lightning_neufair.training.fit import restore
+from lightning_neufair.training.perceptron import Perceptron, restore
 
 log = logging.getLogger("lightning_neufair")
 
@@ -35,39 +33,11 @@ SUSPICIOUS_OVERLAP = 0.05  # Beyond the share of rows that repeat by chance.
 SCORE, PREDICTION = "neufair_score", "neufair_prediction"
 
 
-def prepare_repair(model: Classifier, dataset: Dataset, **options: Any) -> Repair:
-    """Set up a search on the validation and training rows, with the test rows held out."""
-    groups = list(range(len(dataset.rows.group_names)))
-    settings = Settings(groups=groups, favorable=dataset.task.classes.favorable, scores="logits", **options)
-    validation, training, test = (dataset.batches(part) for part in (VALIDATION, TRAIN, TEST))
-    extra = training if settings.search.uses_extra_data else None
-    return Repair(settings.scorer(model), validation, extra, test, settings, Team())
-
-
-def described(result: RepairResult, dataset: Dataset) -> RepairResult:
-    """Put the table's own names into a result."""
-    task, names = dataset.task, list(dataset.rows.group_names)
-    about = {
-        "data": Path(task.recipe.path).name if task.recipe.path else task.recipe.name,
-        "data_checksum": task.checksum,
-        "labels": [f"{task.recipe.target} = {name}" for name in task.classes.names],
-        "protected": ", ".join(map(str, as_list(task.recipe.protected))),
-        "sees_protected": task.sees_protected,
-    }
-    return replace(
-        result,
-        searched=replace(result.searched, groups=[*names]),
-        holdout=result.holdout and replace(result.holdout, groups=[*names]),
-        notes=[*task.warnings, *result.notes],
-        provenance=result.provenance | about,
-    )
-
-
 @dataclass(frozen=True)
 class TableModel:
     """A finished run's model. `TableModel.load(run).predict(frame)` scores a DataFrame."""
 
-    model: Classifier
+    model: Perceptron
     task: Task
     result: RepairResult
     checkpoint: dict[str, Any]

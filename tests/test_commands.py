@@ -235,3 +235,8 @@ def test_a_dataframe_scores_as_its_file_and_training_rows_are_not_held_out(comma
     assert model.predict(frame)["neufair_prediction"].equals(model.predict(table)["neufair_prediction"])
     assert (model.predict(frame)["neufair_prediction"] == frame["approved"]).mean() > 0.7
     assert model.audit(frame).to_dict()["test"] == report("run")["test"]
+
+
+def test_repairing_and_scoring_do_not_wait_for_lightning():
+    modules = "lightning_neufair.cli.repairing, lightning_neufair.cli.scoring"
+    assert python("-c", f"import sys, {modules}; print('lightning' in sys.modules)").stdout.strip() == "False"

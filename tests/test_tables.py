@@ -11,8 +11,9 @@ import torch
 from lightning_neufair.data import splits
 from lightning_neufair.data.dataset import Dataset
 from lightning_neufair.data.numbers import read_number
+from lightning_neufair.data.reading import read_table
 from lightning_neufair.data.recipe import FileFormat, Recipe
-from lightning_neufair.data.tables import read_table, write_table
+from lightning_neufair.data.writing import write_table
 
 from support import loans
 
@@ -230,7 +231,7 @@ def test_a_row_with_an_unquoted_separator_is_refused():
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_ROWS", 300), ("MAX_COLUMNS", 5), ("MAX_BYTES", 1000)])
 def test_a_table_past_a_limit_is_refused(limit, value, monkeypatch):
-    monkeypatch.setattr(f"lightning_neufair.data.tables.{limit}", value)
+    monkeypatch.setattr(f"lightning_neufair.data.reading.{limit}", value)
     with pytest.raises(ValueError, match="limit"):
         build()
 

@@ -1,5 +1,5 @@
 defaults:
-  - /base/search@_here_
+  - /search_options@_here_
   - _self_
 
 name: rw

@@ -53,17 +53,17 @@ def _train(composed: DictConfig) -> None:
     with _as_a_command() as folder:
         options = config.checked(config.TrainConfig, composed)
         options.check(is_sweep=HydraConfig.get().mode == hydra.types.RunMode.MULTIRUN)
-        from lightning_neufair.cli import commands
+        from lightning_neufair.cli import training
 
-        commands.train(options, folder)
+        training.train(options, folder)
 
 
 def _repair(composed: DictConfig) -> None:
     with _as_a_command() as folder:
         options = config.checked(config.RepairConfig, composed)
-        from lightning_neufair.cli import commands
+        from lightning_neufair.cli import repairing
 
-        commands.repair(options, folder)
+        repairing.repair(options, folder)
 
 
 def _predict(composed: DictConfig) -> None:

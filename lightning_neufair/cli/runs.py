@@ -12,8 +12,8 @@ from lightning_neufair.files import replacing, write_text
 from lightning_neufair.result import RepairResult
 from lightning_neufair.tabular import MODEL_FILE, TableModel
 from lightning_neufair.tradeoff import Frontier
-from lightning_neufair.training.fit import UNREPAIRED_FILE
 
+UNREPAIRED_FILE = "unrepaired.ckpt"
 FINISHED = "report.json"
 FILES = (
     MODEL_FILE,

@@ -10,9 +10,10 @@ from lightning_neufair.cli import runs
 from lightning_neufair.cli.config import PredictConfig
 from lightning_neufair.data.dataset import checksum
 from lightning_neufair.data.encoding import Inputs
+from lightning_neufair.data.reading import check_input, read_table
 from lightning_neufair.data.recipe import FileFormat
 from lightning_neufair.data.splits import TEST
-from lightning_neufair.data.tables import check_input, check_output, read_table, write_table
+from lightning_neufair.data.writing import check_output, write_table
 from lightning_neufair.report.text import summary, wrap
 from lightning_neufair.report.words import action
 from lightning_neufair.result import RepairResult

@@ -2,100 +2,23 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from lightning_neufair.checks import listing
 from lightning_neufair.data import meps, sources, splits
-from lightning_neufair.data.encoding import Encoding, Inputs
 from lightning_neufair.data.outcomes import Classes, Groups, check_options
 from lightning_neufair.data.profiling import Profile
-from lightning_neufair.data.recipe import Recipe, Source, as_list
-from lightning_neufair.data.tables import check_input, read_table
+from lightning_neufair.data.reading import check_input, read_table
+from lightning_neufair.data.recipe import Recipe, as_list
+from lightning_neufair.data.rows import Batch, Rows
+from lightning_neufair.data.task import Task
 from lightning_neufair.data.text import find_column, name_key
-from lightning_neufair.files import check_format, reporting_damage
 
-FORMAT, VERSION = "lightning_neufair table", 1
 FEWEST_ROWS = 100
-BATCH_ROWS = 4096
-
-Batch = tuple[Tensor, Tensor, Tensor]
-
-
-@dataclass(frozen=True)
-class Task:
-    """Everything about the data that a checkpoint needs in order to score new rows, or to be repaired again."""
-
-    recipe: Recipe
-    encoding: Encoding
-    classes: Classes
-    parts: np.ndarray  # Each of the table's rows' part of the split.
-    checksum: str
-    warnings: list[str]
-    seen: np.ndarray  # Hashes of the training and validation rows.
-    chance_overlap: float  # The share of test rows that equal one of those.
-
-    @property
-    def sees_protected(self) -> bool:
-        return bool({*map(name_key, as_list(self.recipe.protected))} & {*map(name_key, self.encoding.names)})
-
-    def to_record(self) -> dict[str, Any]:
-        fields = asdict(self) | {"parts": torch.tensor(self.parts), "seen": torch.tensor(self.seen)}
-        return {"format": FORMAT, "version": VERSION, **fields}
-
-    @classmethod
-    def from_record(cls, record: object, source: object) -> "Task":
-        fields = check_format(record, FORMAT, VERSION, source)
-        with reporting_damage(source):
-            recipe = Recipe(**fields["recipe"] | {"sources": [Source(**each) for each in fields["recipe"]["sources"]]})
-            encoding, classes = Encoding.from_record(fields["encoding"]), Classes(**fields["classes"])
-            parts, seen = fields["parts"].numpy(), fields["seen"].numpy()
-            return cls(
-                recipe, encoding, classes, parts, fields["checksum"], fields["warnings"], seen, fields["chance_overlap"]
-            )
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Encoded rows with their labels and groups."""
-
-    inputs: Inputs
-    labels: Tensor
-    groups: Tensor
-    group_names: list[str]
-
-    @classmethod
-    def encode(
-        cls, table: pd.DataFrame, encoding: Encoding, recipe: Recipe, labels: np.ndarray, groups: Groups
-    ) -> tuple["Rows", list[str]]:
-        inputs, notes = encoding.encode(table, recipe)
-        rows = cls(inputs, torch.from_numpy(labels), torch.from_numpy(groups.codes), groups.names)
-        return rows, [*incomplete_rows(labels, groups), *notes]
-
-    def __getitem__(self, rows: Tensor) -> Batch:
-        return self.inputs[rows], self.labels[rows], self.groups[rows]
-
-    def batches(self, chosen: np.ndarray) -> Sequence[Batch]:
-        return _Batches(self, torch.from_numpy(np.flatnonzero(chosen)).split(BATCH_ROWS))
-
-
-class _Batches(Sequence[Batch]):
-    """Batches that are built when they are asked for."""
-
-    def __init__(self, rows: Rows, chunks: Sequence[Tensor]) -> None:
-        self.rows, self.chunks = rows, chunks
-
-    def __len__(self) -> int:
-        return len(self.chunks)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.rows[self.chunks[index]]
 
 
 @dataclass(frozen=True)
@@ -152,17 +75,6 @@ class Dataset:
         labels, groups = task.classes.labels(table, task.recipe), Groups.read(table, task.recipe, all_present=True)
         rows, notes = Rows.encode(table, task.encoding, task.recipe, labels, groups)
         return cls(task, rows, {}, notes)
-
-
-def incomplete_rows(labels: np.ndarray, groups: Groups) -> list[str]:
-    notes = []
-    if unlabelled := int((labels < 0).sum()):
-        notes.append(f"{unlabelled:,} rows have no target, and are left out.")
-    if groups.without_group:
-        notes.append(
-            f"{groups.without_group:,} rows have no protected value. They count toward F1, and toward no group."
-        )
-    return notes
 
 
 def checksum(paths: Sequence[Path]) -> str:

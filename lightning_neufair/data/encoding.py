@@ -1,6 +1,6 @@
 """Turning a table's columns into the network's inputs. The encoding is plain data, and lives in the checkpoint."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -119,9 +119,6 @@ class Encoding:
             hot[:, index] = np.where(slots < 0, self.width, position + slots)
             position += len(category.keys)
         return Inputs(torch.from_numpy(dense), torch.from_numpy(hot), self.width), notes
-
-    def to_record(self) -> dict[str, Any]:
-        return asdict(self)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Encoding":

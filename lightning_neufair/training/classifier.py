@@ -1,7 +1,6 @@
-"""The paper's multilayer perceptron as a LightningModule."""
+"""The perceptron as a LightningModule."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,16 +9,16 @@ from torch import Tensor, nn
 from torchmetrics.classification import BinaryF1Score
 from typing_extensions import override
 
+from lightning_neufair.data.rows import Batch
+from lightning_neufair.training.perceptron import Perceptron
 from lightning_neufair.training.regularizer import MomentRegularizer
 
-Batch = tuple[Tensor, Tensor, Tensor]
 
+class Classifier(Perceptron, LightningModule):
+    """Logs `val_f1`, and `val_selection` for checkpoints to maximise.
 
-class Classifier(LightningModule):
-    """Linear layers with ReLU and dropout, giving one logit a row.
-
-    It logs `val_f1`, and `val_selection` for checkpoints to maximise. The two are equal without a regulariser.
-    With one, an epoch whose training moments miss the tolerance ranks below every epoch that meets it.
+    The two are equal without a regulariser. With one, an epoch whose training moments miss the tolerance ranks
+    below every epoch that meets it.
     """
 
     def __init__(
@@ -34,17 +33,9 @@ class Classifier(LightningModule):
         positive_weight: float = 1.0,
         regularizer: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(inputs, hidden, dropout, regularizer)
         self.save_hyperparameters(logger=False)
-        widths = [inputs, *hidden]
-        blocks = [(nn.Linear(*shape), nn.ReLU(), nn.Dropout(dropout)) for shape in pairwise(widths)]
-        self.network = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(widths[-1], 1))
-        self.regularizer = None if regularizer is None else MomentRegularizer(**regularizer)
         self.val_f1 = BinaryF1Score(validate_args=False)
-
-    @override
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.network(inputs).squeeze(-1)
 
     @override
     def training_step(self, batch: Batch) -> Tensor:

@@ -11,17 +11,16 @@ from tqdm.auto import tqdm
 from typing_extensions import override
 
 from lightning_neufair.checkpoint import read_checkpoint
-from lightning_neufair.data.datamodule import TableDataModule
 from lightning_neufair.data.dataset import Dataset
 from lightning_neufair.data.splits import TRAIN
 from lightning_neufair.training.classifier import Classifier
+from lightning_neufair.training.datamodule import TableDataModule
 from lightning_neufair.training.options import Architecture, Optimization
-
-UNREPAIRED_FILE = "unrepaired.ckpt"
+from lightning_neufair.training.perceptron import Perceptron, restore
 
 
 class Trained(NamedTuple):
-    model: Classifier
+    model: Perceptron
     checkpoint: dict[str, Any]
     selection: str  # Which epoch was kept, and why.
 
@@ -51,13 +50,13 @@ def fit(
     regularizer: dict[str, Any] | None,
     trainer_options: dict[str, Any],
     seed: int,
-    folder: Path,
+    path: Path,
 ) -> Trained | None:
-    """Train, writing the best epoch to `folder`. Only the first rank gets the result."""
+    """Train, writing the best epoch to `path`. Only the first rank gets the result."""
     labels = dataset.rows.labels[dataset.task.parts == TRAIN]
     negatives, positives = labels.bincount().tolist()
     torch.manual_seed(seed)
-    model = Classifier(
+    classifier = Classifier(
         inputs=dataset.task.encoding.width,
         hidden=architecture.hidden,
         dropout=architecture.dropout,
@@ -68,17 +67,15 @@ def fit(
         positive_weight=(negatives / positives) ** optimization.balance,
         regularizer=regularizer,
     )
-    saver = ModelCheckpoint(
-        folder, Path(UNREPAIRED_FILE).stem, monitor="val_selection", mode="max", enable_version_counter=False
-    )
+    saver = ModelCheckpoint(path.parent, path.stem, monitor="val_selection", mode="max", enable_version_counter=False)
     defaults = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
     options: dict[str, Any] = (
-        defaults | trainer_options | {"default_root_dir": folder, "callbacks": [saver, _EpochBar()]}
+        defaults | trainer_options | {"default_root_dir": path.parent, "callbacks": [saver, _EpochBar()]}
     )
     if options.get("max_epochs") is None:
         options["max_epochs"] = optimization.num_epochs(len(labels))
     trainer = Trainer(**options)
-    trainer.fit(model, TableDataModule(dataset, optimization.batch_rows(len(labels)), optimization.even_sampling))
+    trainer.fit(classifier, TableDataModule(dataset, optimization.batch_rows(len(labels)), optimization.even_sampling))
     if not trainer.is_global_zero:
         return None
     if not saver.best_model_path:
@@ -98,11 +95,3 @@ def fit(
     else:
         selection += f"no epoch's training moments met {tolerance}, and this one came nearest, at {-score:.3f}."
     return Trained(model, checkpoint, selection)
-
-
-def restore(checkpoint: dict[str, Any]) -> Classifier:
-    """The checkpoint's classifier, on the CPU, in float32 and in eval mode."""
-    with torch.random.fork_rng([]):
-        model = Classifier(**checkpoint["hyper_parameters"])
-    model.load_state_dict(checkpoint["state_dict"])
-    return model.eval()

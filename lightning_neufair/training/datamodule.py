@@ -9,8 +9,9 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 from torch.utils.data import Dataset as TorchDataset
 from typing_extensions import override
 
-from lightning_neufair.data.dataset import BATCH_ROWS, Batch, Dataset
-from lightning_neufair.data.splits import TEST, TRAIN, VALIDATION
+from lightning_neufair.data.dataset import Dataset
+from lightning_neufair.data.rows import BATCH_ROWS, Batch
+from lightning_neufair.data.splits import TRAIN, VALIDATION
 
 
 class _Part(TorchDataset[Batch]):
@@ -44,10 +45,6 @@ class TableDataModule(LightningDataModule):
     @override
     def val_dataloader(self) -> DataLoader[Batch]:
         return DataLoader(_Part(self.dataset, VALIDATION), BATCH_ROWS, collate_fn=tuple)
-
-    @override
-    def test_dataloader(self) -> DataLoader[Batch]:
-        return DataLoader(_Part(self.dataset, TEST), BATCH_ROWS, collate_fn=tuple)
 
     def training_batches(self) -> Sequence[Batch]:
         """Each training row once, in order."""

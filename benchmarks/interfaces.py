@@ -1,0 +1,106 @@
+"""Each Python interface on small and large inputs, beside the plain work that it is measured against."""
+
+import io
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import chdir, redirect_stdout
+from functools import partial
+from pathlib import Path
+
+import lightning as L
+import pandas as pd
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import lightning_neufair as nf
+
+from commands import TABLE, write_table
+from common import markdown, quiet
+from speed import perceptron, simulated
+
+
+def seconds(job, repeats=1):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        job()
+    return (time.perf_counter() - start) / repeats
+
+
+@torch.no_grad()
+def forward_pass(model, batches):
+    for batch in batches:
+        model(batch[0])
+
+
+def loader(rows, batch_size, seed=0):
+    return DataLoader(TensorDataset(*simulated(rows, seed)), batch_size)
+
+
+def repairs():
+    for rows, batch_size in [(1000, 100), (20_000, 1000), (20_000, 32), (20_000, 1), (500_000, 64)]:
+        model, data = perceptron(32), loader(rows, batch_size)
+        repair = partial(nf.repair_model, model, data, search=nf.GuidedAnnealing(guard=False))
+        plain = seconds(partial(forward_pass, model, data))
+        yield f"`repair_model`, {rows:,} rows in batches of {batch_size:,}", seconds(repair), "a forward pass", plain
+    data = loader(20_000, 1000)
+    one = seconds(partial(nf.repair_model, model, data))
+    yield "`frontier`, five points, 20,000 rows", seconds(partial(nf.frontier, model, data)), "one repair", one
+    result = nf.repair_model(model, data, holdout=loader(20_000, 1000, seed=1))
+    yield "`save_report`, with its imports", seconds(result.save_report), "one repair", one
+
+
+class Project(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.network = perceptron(32)
+
+    def forward(self, inputs):
+        return self.network(inputs).flatten()
+
+    def training_step(self, batch):
+        return nn.functional.binary_cross_entropy_with_logits(self(batch[0]), batch[1].float())
+
+    validation_step = test_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def callbacks():
+    def fit_and_test(rows, *callbacks):
+        options = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+        trainer, model = L.Trainer(max_epochs=3, callbacks=list(callbacks), **options), Project()
+        trainer.fit(model, loader(3 * rows, 64), loader(rows, 64, seed=1))
+        trainer.test(model, loader(rows, 64, seed=2), verbose=False)
+
+    fit_and_test(100)  # Warms up.
+    for rows in (2000, 50_000):
+        plain = seconds(partial(fit_and_test, rows))
+        repaired = seconds(partial(fit_and_test, rows, nf.NeuFairRepair(extra_data="train")))
+        yield f"Three epochs and a test with `NeuFairRepair`, {5 * rows:,} rows", repaired, "without it", plain
+
+
+def predictions():
+    write_table(Path("table.csv"), 200_000)
+    train = [Path(sys.executable).with_name("neufair-train"), *TABLE, "trainer.max_epochs=1", "hydra.run.dir=run"]
+    subprocess.run(train, check=True, stdout=subprocess.DEVNULL)
+    model = nf.TableModel.load("run")
+    for rows, repeats in [(1, 20), (1000, 5), (200_000, 1)]:
+        read = partial(pd.read_csv, "table.csv", nrows=rows)
+        spent = seconds(partial(model.predict, read()), repeats)
+        yield f"`TableModel.predict`, {rows:,} rows of 50 columns", spent, "reading them", seconds(read, repeats)
+
+
+def main():
+    quiet()
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
+        timings = [*repairs(), *callbacks(), *predictions()]
+    lines = [[name, f"{spent:.3g}", against, f"{spent / plain:.1f}"] for name, spent, against, plain in timings]
+    print(markdown(lines, ["", "Seconds", "Against", "Ratio"]))
+
+
+if __name__ == "__main__":
+    main()

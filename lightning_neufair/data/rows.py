@@ -1,0 +1,66 @@
+"""A table's rows as the network takes them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lightning_neufair.data.encoding import Encoding, Inputs
+from lightning_neufair.data.outcomes import Groups
+from lightning_neufair.data.recipe import Recipe
+
+BATCH_ROWS = 4096
+
+Batch = tuple[Tensor, Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Encoded rows with their labels and groups."""
+
+    inputs: Inputs
+    labels: Tensor
+    groups: Tensor
+    group_names: list[str]
+
+    @classmethod
+    def encode(
+        cls, table: pd.DataFrame, encoding: Encoding, recipe: Recipe, labels: np.ndarray, groups: Groups
+    ) -> tuple["Rows", list[str]]:
+        inputs, notes = encoding.encode(table, recipe)
+        rows = cls(inputs, torch.from_numpy(labels), torch.from_numpy(groups.codes), groups.names)
+        return rows, [*incomplete_rows(labels, groups), *notes]
+
+    def __getitem__(self, rows: Tensor) -> Batch:
+        return self.inputs[rows], self.labels[rows], self.groups[rows]
+
+    def batches(self, chosen: np.ndarray) -> Sequence[Batch]:
+        return _Batches(self, torch.from_numpy(np.flatnonzero(chosen)).split(BATCH_ROWS))
+
+
+class _Batches(Sequence[Batch]):
+    """Batches that are built when they are asked for."""
+
+    def __init__(self, rows: Rows, chunks: Sequence[Tensor]) -> None:
+        self.rows, self.chunks = rows, chunks
+
+    def __len__(self) -> int:
+        return len(self.chunks)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.rows[self.chunks[index]]
+
+
+def incomplete_rows(labels: np.ndarray, groups: Groups) -> list[str]:
+    notes = []
+    if unlabelled := int((labels < 0).sum()):
+        notes.append(f"{unlabelled:,} rows have no target, and are left out.")
+    if groups.without_group:
+        notes.append(
+            f"{groups.without_group:,} rows have no protected value. They count toward F1, and toward no group."
+        )
+    return notes
