@@ -10,8 +10,9 @@ from lightning_neufair.metrics.figures import Comparison
 from lightning_neufair.metrics.scores import score_quality
 from lightning_neufair.result import RepairResult
 from lightning_neufair.rows.batches import Batches
+from lightning_neufair.rows.modes import evaluating
 from lightning_neufair.rows.scored import ScoredRows
-from lightning_neufair.rows.scorer import Scorer, evaluating
+from lightning_neufair.rows.scorer import Scorer
 from lightning_neufair.rows.scores import ScoreReader
 from lightning_neufair.team import Team
 

@@ -24,7 +24,8 @@ from lightning_neufair.report.data import logged_metrics
 from lightning_neufair.report.text import summary
 from lightning_neufair.result import RepairResult
 from lightning_neufair.rows.batches import Batches
-from lightning_neufair.rows.scorer import Scorer, evaluating
+from lightning_neufair.rows.modes import evaluating
+from lightning_neufair.rows.scorer import Scorer
 from lightning_neufair.settings import Settings
 from lightning_neufair.team import OtherRankFailed, Team
 

@@ -2,21 +2,19 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
 from functools import cache, cached_property
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from lightning_neufair import __version__
 from lightning_neufair.audit import compare
 from lightning_neufair.checks import listing, suggest
-from lightning_neufair.evaluation.caching import agree
+from lightning_neufair.evaluation.bias import bias_shifts_margins
 from lightning_neufair.evaluation.evaluator import Evaluator
 from lightning_neufair.masking.discovery import find_layout
 from lightning_neufair.masking.mask import NeuronMask, without_repair
@@ -25,8 +23,9 @@ from lightning_neufair.metrics.scores import best_threshold
 from lightning_neufair.result import RepairResult
 from lightning_neufair.rows.batches import Batches
 from lightning_neufair.rows.columns import GroupNumbering, read_labels
+from lightning_neufair.rows.modes import differentiating, evaluating
 from lightning_neufair.rows.scored import ScoredRows
-from lightning_neufair.rows.scorer import Scorer, evaluating
+from lightning_neufair.rows.scorer import Scorer
 from lightning_neufair.search.base import Outcome, Problem, Search
 from lightning_neufair.search.extra_rows import reason_to_distrust
 from lightning_neufair.settings import Settings
@@ -118,7 +117,7 @@ class Repair:
 
     def run(self, search: Search | None) -> RepairResult:
         """Leave the model repaired by `search`, or else as it is. With None, only measure it."""
-        with evaluating(self.model), _frozen(self.model):
+        with evaluating(self.model), differentiating(self.model):
             parts = self._searched_parts if search and search.uses_extra_data else [self.rows]
             if search and self._extra_data is not None and not search.uses_extra_data:
                 self.notes.append(f"The extra rows were not searched: `{search.name}` uses the validation rows only.")
@@ -128,7 +127,7 @@ class Repair:
             if reason or not search:
                 return self._result(search, NeuronMask.empty(self.model), self.rows, None, reason)
             evaluator = Evaluator.build(self.scorer, self.layout, parts, self.settings.memory)
-            can_shift = all(self.team.gather(self._bias_shifts_margins(evaluator)))
+            can_shift = all(self.team.gather(bias_shifts_margins(self.model, evaluator)))
             criteria, seed = self.settings.criteria, self.settings.seed
             problem = Problem(evaluator, criteria, counts, search.t, seed, search.fewest_rows, can_shift)
             if (criteria.without_small_cells(counts, search.fewest_rows) != counts).any():
@@ -238,34 +237,6 @@ class Repair:
                 f"No two groups have rows to compare for {self.settings.criteria.title}: the groups {listing(groups)} "
                 f"have {sizes.tolist()} rows with labels 0 and 1. Pass more rows, or check the groups."
             )
-
-    def _bias_shifts_margins(self, evaluator: Evaluator) -> bool:
-        layer: Any = modules_by_name(self.model)[self.layout.sites[-1].name]
-        if not isinstance(layer, nn.Linear) or layer.bias is None or layer.out_features > 2:
-            return False
-        first = replace(evaluator, pieces=evaluator.pieces[:1])
-        before, bias = first.margins(first.unmasked()), layer.bias.clone()
-        try:
-            layer.bias[-1] += 1
-            torch.clear_autocast_cache()
-            near = before.abs() < 4  # Probabilities are too coarse farther out.
-            return bool(near.any()) and agree(first.margins(first.unmasked())[near], before[near] + 1, True)
-        finally:
-            layer.bias.copy_(bias)
-            torch.clear_autocast_cache()
-
-
-@contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
-    """Keep autograd from recording the layers before the searched ones."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    try:
-        for parameter in trainable:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:

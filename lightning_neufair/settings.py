@@ -9,7 +9,8 @@ from torch import nn
 from lightning_neufair.checks import check_number
 from lightning_neufair.metrics.criteria import Criteria
 from lightning_neufair.rows.columns import group_key
-from lightning_neufair.rows.scorer import Precision, Scorer, uncompiled
+from lightning_neufair.rows.modes import uncompiled
+from lightning_neufair.rows.scorer import Precision, Scorer
 from lightning_neufair.rows.scores import ScoreReader
 from lightning_neufair.search.base import Search
 from lightning_neufair.search.guided import GuidedAnnealing

@@ -12,7 +12,7 @@ from lightning_neufair.evaluation.counter import MaskCounter
 from lightning_neufair.evaluation.evaluator import Evaluator
 from lightning_neufair.evaluation.incremental import IncrementalCounter, fastest_counter
 from lightning_neufair.repair import Repair
-from lightning_neufair.rows.scorer import evaluating
+from lightning_neufair.rows.modes import evaluating
 from lightning_neufair.search.base import Problem
 from lightning_neufair.search.cost import Judge
 from lightning_neufair.search.walk import Walk, temperature_for

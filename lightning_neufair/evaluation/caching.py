@@ -19,9 +19,9 @@ PIECE_BYTES = 16 * 2**20
 PROBE_ROWS = 67
 
 
-def agree(margins: Tensor, reference: Tensor, half_precision: bool = False) -> bool:
+def agree(margins: Tensor, reference: Tensor, rounding: float) -> bool:
     """Whether two computations of the same margins differ by rounding alone."""
-    tolerance = (3e-2 if half_precision else 1e-4) * (1e-3 + float(reference.abs().max()))
+    tolerance = rounding * (1e-3 + float(reference.abs().max()))
     return margins.shape == reference.shape and bool((margins - reference).abs().max() <= tolerance)
 
 
@@ -35,13 +35,15 @@ def cached_pieces(scorer: Scorer, sites: Sequence[Site], rows: ScoredRows, budge
     probe = gating_by(sites, probe_scales(sites))
     pieces: list[Piece] = []
     waiting: list[Replay] = []
+    waiting_rows = waiting_bytes = 0
     for piece in _recorded(scorer, sites, rows, probe, budget):
-        full = sum(each.rows for each in waiting) >= PIECE_ROWS or sum(each.bytes for each in waiting) >= PIECE_BYTES
+        full = waiting_rows >= PIECE_ROWS or waiting_bytes >= PIECE_BYTES
         if waiting and (full or not (isinstance(piece, Replay) and waiting[0].can_join(piece))):
             pieces += _joined(waiting, probe)
-            waiting = []
+            waiting, waiting_rows, waiting_bytes = [], 0, 0
         if isinstance(piece, Replay):
             waiting.append(piece)
+            waiting_rows, waiting_bytes = waiting_rows + piece.rows, waiting_bytes + piece.bytes
         else:
             pieces.append(piece)
     return pieces + (_joined(waiting, probe) if waiting else [])
@@ -69,15 +71,16 @@ def _recorded(scorer: Scorer, sites: Sequence[Site], rows: ScoredRows, probe: Ga
 
 def _joined(replays: list[Replay], probe: Gating) -> list[Replay]:
     """Join the replays if a reversed sample of the rows keeps its margins; rows may depend on their batch."""
-    whole, first = Replay.join(replays), replays[0]
-    sample = torch.arange(first.rows - 1, -1, -max(2, first.rows // PROBE_ROWS))
-    if whole.by_row and _replays_as(whole.take(sample), first.margins(probe)[sample], probe):
+    whole, firsts = Replay.join(replays), replays[: max(1, PROBE_ROWS // replays[0].rows)]
+    reference = torch.cat([each.margins(probe) for each in firsts])
+    sample = torch.arange(len(reference) - 1, -1, -max(2, len(reference) // PROBE_ROWS))
+    if whole.by_row and _replays_as(whole.take(sample), reference[sample], probe):
         return [replace(whole, separable=True)]
     return replays
 
 
 def _replays_as(replay: Replay, reference: Tensor, probe: Gating) -> bool:
     try:
-        return agree(replay.margins(probe), reference, replay.half_precision)
+        return agree(replay.margins(probe), reference, replay.rounding)
     except (RuntimeError, IndexError, ValueError, AssertionError):
         return False  # Shapes that were recorded for one batch need not fit other rows.

@@ -28,14 +28,14 @@ class Link:
 
 
 def dense_chain(evaluator: Evaluator) -> list[Link] | None:
-    """Return the searched layers as a chain that ends in the margin, if that reproduces the forward pass."""
+    """The searched layers as a chain on the CPU that ends in the margin, if that reproduces the forward pass."""
     first = evaluator.pieces[0]
     if not isinstance(first, Replay) or len(first.by_row) != 1:
         return None
     if not all(isinstance(piece, Replay) and piece.separable and first.can_join(piece) for piece in evaluator.pieces):
         return None
     (inputs,) = first.by_row.values()
-    if inputs.ndim != 2 or inputs.dtype != torch.float32 or not inputs.is_cpu or first.half_precision:
+    if inputs.ndim != 2 or inputs.dtype != torch.float32 or first.half_precision:
         return None
     links = _parse(first)
     if not links or len(links[-1].weight) > 2 or any(site.span > 1 for site in evaluator.layout.sites):
@@ -50,9 +50,11 @@ def dense_chain(evaluator: Evaluator) -> list[Link] | None:
     for link in links:
         values = torch.maximum(values, link.slope * values)
         values = (values if link.site is None else gating(link.site, values)) @ link.weight.T + link.bias
+        link.weight, link.bias = link.weight.cpu(), link.bias.cpu()
     # Probabilities lose their precision far from the threshold, where only the sign matters.
     reach = 5 if first.scorer.reader.kind == "probabilities" else torch.inf
-    return links if agree(values.flatten().clamp(-reach, reach), first.margins(gating).clamp(-reach, reach)) else None
+    margins, reference = (each.clamp(-reach, reach) for each in (values.flatten(), first.margins(gating)))
+    return links if agree(margins, reference, first.rounding) else None
 
 
 def _parse(replay: Replay) -> list[Link] | None:

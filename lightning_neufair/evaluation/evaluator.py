@@ -25,13 +25,18 @@ NOT_DIFFERENTIABLE = (
 
 @dataclass(frozen=True)
 class Evaluator:
-    """This rank's rows. Scales are one vector over all sites: 1 keeps a unit and 0 drops it."""
+    """This rank's rows. Scales are one vector over all sites: 1 keeps a unit and 0 drops it.
+
+    Only the pieces run on the model's device. What goes in and comes out is on the CPU, where a search's many
+    small sums are faster than on a GPU, and are added in a fixed order.
+    """
 
     pieces: Sequence[Piece]
     cells: Tensor
     num_groups: int
     layout: Layout
     team: Team
+    device: torch.device
     memory: float  # Bytes that a backward pass or an incremental evaluator may hold.
 
     @classmethod
@@ -40,8 +45,8 @@ class Evaluator:
         for rows in parts:
             cached = sum(piece.bytes for piece in pieces if isinstance(piece, Replay))
             pieces += cached_pieces(scorer, layout.sites, rows, memory - cached)
-        cells = torch.from_numpy(np.concatenate([rows.cells for rows in parts])).to(scorer.device)
-        return cls(pieces, cells, len(parts[0].groups), layout, parts[0].team, memory)
+        cells = torch.from_numpy(np.concatenate([rows.cells for rows in parts]))
+        return cls(pieces, cells, len(parts[0].groups), layout, parts[0].team, scorer.device, memory)
 
     @property
     def units(self) -> int:
@@ -52,24 +57,25 @@ class Evaluator:
         return int(cell_of(self.num_groups + 1, 0))
 
     def unmasked(self) -> Tensor:
-        return torch.ones(self.units, device=self.cells.device)
+        return torch.ones(self.units)
 
     def margins(self, scales: Tensor) -> Tensor:
         def run(piece: Piece, scales: Tensor) -> Tensor:
             return piece.margins(gating_by(self.layout.sites, scales))
 
+        scales = scales.to(self.device)
         if scales.requires_grad and 4 * self.layout.load.values * len(self.cells) > self.memory:
             parts = [checkpoint(run, piece, scales, use_reentrant=False) for piece in self.pieces]
         else:
             parts = [run(piece, scales) for piece in self.pieces]
-        return torch.cat(parts)
+        return torch.cat(parts).cpu()
 
     def sum_by_cell(self, values: Tensor, weights: Tensor, rows: slice = slice(None)) -> Tensor:
         """Weigh [rows, columns] and sum it into [group, label, columns], on this rank alone."""
         sums = values.new_zeros(self.num_cells + 1, values.shape[1])
         if values.shape[1] > self.num_cells:  # Then a product is faster than scattered sums.
             members = sums.new_zeros(len(values), len(sums)).scatter_(1, self.cells[rows, None], weights[rows, None])
-            with torch.autocast(values.device.type, enabled=False):
+            with torch.autocast("cpu", enabled=False):
                 sums = members.T @ values
         else:
             sums = sums.scatter_add(0, self.cells[rows, None].expand_as(values), values * weights[rows, None])
@@ -77,12 +83,12 @@ class Evaluator:
 
     def local_counts(self, margins: Tensor) -> np.ndarray:
         found = torch.bincount(2 * self.cells + (margins > 0), minlength=2 * self.num_cells)
-        return found[: 2 * self.num_cells].view(-1, 2, 2).numpy(force=True)
+        return found[: 2 * self.num_cells].view(-1, 2, 2).numpy()
 
     def slopes(self, scales: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield each piece's rows, their margins, and each margin's derivative by each scale, as [rows, units]."""
         sites, start = self.layout.sites, 0
-        gating = gating_by(sites, scales.detach().requires_grad_())
+        gating = gating_by(sites, scales.detach().to(self.device).requires_grad_())
         seen: dict[int, tuple[Tensor, Tensor]] = {}
 
         def remembering(index: int, inputs: Tensor) -> Tensor:
@@ -97,7 +103,7 @@ class Evaluator:
             by_site = [margins.new_zeros(piece.rows, site.units) for site in sites]
             for (index, (inputs, _)), upstream in zip(seen.items(), gradients, strict=True):
                 by_site[index] = sites[index].sum_by_row_and_unit(inputs * upstream, piece.rows).float()
-            yield slice(start, start + piece.rows), margins.detach(), torch.cat(by_site, dim=1)
+            yield slice(start, start + piece.rows), margins.detach().cpu(), torch.cat(by_site, dim=1).cpu()
             start += piece.rows
 
     def sample(self, chances: Tensor, generator: torch.Generator) -> tuple["Evaluator", Tensor, Tensor]:
@@ -107,7 +113,7 @@ class Evaluator:
         """
         pieces: list[Piece] = []
         positions, weights, start = [], [], 0
-        for piece, chance in zip(self.pieces, chances.cpu().split([piece.rows for piece in self.pieces]), strict=True):
+        for piece, chance in zip(self.pieces, chances.split([piece.rows for piece in self.pieces]), strict=True):
             if not piece.separable:
                 chance = chance.mean().expand(piece.rows)
             if not pieces and piece is self.pieces[-1]:
@@ -118,8 +124,8 @@ class Evaluator:
                 positions.append(start + rows)
                 weights.append(1 / chance[rows])
             start += piece.rows
-        kept = torch.cat(positions).to(self.cells.device)
-        return replace(self, pieces=pieces, cells=self.cells[kept]), kept, torch.cat(weights).to(self.cells.device)
+        kept = torch.cat(positions)
+        return replace(self, pieces=pieces, cells=self.cells[kept]), kept, torch.cat(weights)
 
 
 def _append(pieces: list[Piece], piece: Piece) -> None:

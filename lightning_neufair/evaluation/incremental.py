@@ -81,7 +81,7 @@ class IncrementalCounter(MaskCounter):
 
         widths = [len(weight) for weight in weights]
         inputs = [tensor for piece in evaluator.pieces if isinstance(piece, Replay) for tensor in piece.by_row.values()]
-        self.first = torch.cat(inputs)[order].T.contiguous().numpy()
+        self.first = torch.cat([each.cpu() for each in inputs])[order].T.contiguous().numpy()
         self.middle = tuple(_empty(rows, width) for width in widths[1:-1])
         self.final = _empty(parts, widths[-1], part_rows)
         self.changed = tuple(_empty(rows, width) for width in widths[2:])

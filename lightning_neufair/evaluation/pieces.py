@@ -12,6 +12,9 @@ from lightning_neufair.masking.trace import LAYER_CALLS, Call, Slot, Trace, subs
 from lightning_neufair.rows.batches import Batches
 from lightning_neufair.rows.scorer import Scorer
 
+# How far rounding can move a margin, as a share of the largest. A GPU may multiply float32 with a shorter mantissa.
+ROUNDING, GPU_ROUNDING, HALF_ROUNDING = 1e-4, 3e-3, 3e-2
+
 
 @dataclass(frozen=True)
 class HookedBatch:
@@ -74,6 +77,12 @@ class Replay:
     def bytes(self) -> int:
         inputs = (*self.by_row.values(), *self.fixed.values())
         return sum(tensor.nbytes for tensor in inputs if not isinstance(tensor, nn.Parameter))
+
+    @property
+    def rounding(self) -> float:
+        if self.half_precision:
+            return HALF_ROUNDING
+        return ROUNDING if self.scorer.device.type == "cpu" else GPU_ROUNDING
 
     def margins(self, gating: Gating) -> Tensor:
         with self.scorer.precision():

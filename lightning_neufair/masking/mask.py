@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_neufair.files import PathLike, check_format, load_tensors, reporting_damage, save_tensors
 from lightning_neufair.masking.sites import Site, gating_by, hooked, modules_by_name, plain_name
-from lightning_neufair.rows.scorer import uncompiled
+from lightning_neufair.rows.modes import uncompiled
 
 FORMAT, VERSION = "lightning_neufair mask", 1
 

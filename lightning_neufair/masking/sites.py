@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_neufair.rows.scorer import eagerly
+from lightning_neufair.rows.modes import eagerly
 
 Gating = Callable[[int, Tensor], Tensor]  # (index of the site, its input) -> the input to use
 

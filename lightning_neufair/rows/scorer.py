@@ -1,12 +1,9 @@
 """Running a user's model on a batch, as it would run when deployed."""
 
-import random
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,34 +17,6 @@ WRITE_A_STEP = (
     "Give the module a method `neufair_step(self, batch)`, or pass step=, a function (model, batch); "
     "either returns (scores, labels, groups)."
 )
-
-
-def uncompiled(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    return getattr(model, "_orig_mod", model)
-
-
-def eagerly() -> AbstractContextManager[Any]:
-    """Bypass compiled code, which ignores hooks. Nothing is compiled unless the slow import has happened."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run eagerly, in eval mode and without gradients, then restore every mode and random generator."""
-    modes = {module: module.training for module in model.modules()}
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
-    try:
-        model.eval()
-        with torch.random.fork_rng(devices), torch.inference_mode(False), torch.no_grad(), eagerly():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def default_step(model: Any, batch: Any) -> tuple[Any, Any, Any]:

@@ -1,11 +1,13 @@
 """Estimating the counts near one mask from the rows that matter: those near the threshold, and in small cells."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_neufair.evaluation.evaluator import Evaluator
-from lightning_neufair.search.base import Candidate, Problem
+from lightning_neufair.search.base import Candidate
 from lightning_neufair.search.outlook import Outlook
 
 WIDTH = 0.17  # Of the sigmoid that softens decisions, as a share of the margins' mean size.
@@ -15,10 +17,35 @@ BANDS = 12
 # The sample holds about this many multiply-adds, within these numbers of rows.
 SAMPLE_WORK = 2e8
 SAMPLE_ROWS = (4_000, 16_000)
+POOL_ROWS = 80_000
 REACH = 0.4  # How far from the threshold a row's chance of being sampled halves, in the same unit as WIDTH.
 
 
-def blurred_labels(evaluator: Evaluator, margins: Tensor) -> Tensor:
+class Sample(NamedTuple):
+    """Rows of this rank, with the weights that make them stand for all of its rows."""
+
+    evaluator: Evaluator
+    weights: Tensor
+    blurred: Tensor  # Their labels; see `_blurred_labels`.
+
+    @classmethod
+    def of_everyone(cls, evaluator: Evaluator, margins: Tensor) -> "Sample":
+        return cls(evaluator, torch.ones_like(margins), _blurred_labels(evaluator, margins))
+
+    def thinned(self, interest: Tensor, rows: float, generator: torch.Generator) -> tuple["Sample", Tensor]:
+        """Keep about `rows` over all ranks, with chances in proportion to `interest`. Also say which were kept."""
+        chances = _chances(interest * self.weights, rows / self.evaluator.team.size)
+        evaluator, kept, weights = self.evaluator.sample(chances, generator)
+        return Sample(evaluator, weights * self.weights[kept], self.blurred[kept]), kept
+
+    def pool(self, outlook: Outlook, generator: torch.Generator) -> "Sample":
+        """Enough rows to place a mask roughly, where a pass over all would cost more than the steps between."""
+        if outlook.totals.sum() < 2 * POOL_ROWS:
+            return self
+        return self.thinned(outlook.influence_of(self.evaluator.cells), POOL_ROWS, generator)[0]
+
+
+def _blurred_labels(evaluator: Evaluator, margins: Tensor) -> Tensor:
     """Move each label toward the mean label of the rows in its group that the model scores alike.
 
     Otherwise the search closes the gap by telling this sample's positives from its negatives.
@@ -32,47 +59,41 @@ def blurred_labels(evaluator: Evaluator, margins: Tensor) -> Tensor:
 
 
 class Focus:
-    """One exact pass over all rows at `anchor`, and a weighted sample that tracks the change from there.
+    """The tally of `rows` at one mask, where they have `margins`, and a sample that tracks the change from there.
 
     A tally holds positive decisions as [2, group, label]: softened for the gap, and as they are for the floor.
     """
 
-    def __init__(
-        self, problem: Problem, outlook: Outlook, blurred: Tensor, anchor: Candidate, generator: torch.Generator
-    ) -> None:
-        everyone, self.team = problem.evaluator, problem.evaluator.team
-        margins = everyone.margins(anchor.scales) + anchor.shift
-        self.counts: np.ndarray = self.team.sum_counts(everyone.local_counts(margins))
-
-        self.sample, self.weights, self.blurred = everyone, torch.ones_like(margins), blurred
+    def __init__(self, rows: Sample, margins: Tensor, outlook: Outlook, generator: torch.Generator) -> None:
+        self.sample, self.team = rows, rows.evaluator.team
         self.spread = self._spread(margins)
-        self.exact = self._tally(margins)
-        self._offset = torch.zeros_like(self.exact)
-        wanted = float(np.clip(SAMPLE_WORK / everyone.layout.load.multiply_adds, *SAMPLE_ROWS))
+        self.at_anchor = self._tally(margins)
+        self._offset = torch.zeros_like(self.at_anchor)
+        wanted = float(np.clip(SAMPLE_WORK / rows.evaluator.layout.load.multiply_adds, *SAMPLE_ROWS))
         if outlook.totals.sum() > 1.25 * wanted:
-            influence = torch.cat([outlook.influence.flatten(), margins.new_zeros(1)])[everyone.cells]
-            interest = influence.sqrt() * (0.02 + 1 / (1 + (margins / (REACH * self.spread)) ** 2))
-            self.sample, kept, self.weights = everyone.sample(_chances(interest, wanted / self.team.size), generator)
-            self.blurred = blurred[kept]
-            self._offset = self.exact - self._tally(margins[kept])
+            nearness = 0.02 + 1 / (1 + (margins / (REACH * self.spread)) ** 2)
+            interest = outlook.influence_of(rows.evaluator.cells).sqrt() * nearness
+            self.sample, kept = rows.thinned(interest, wanted, generator)
+            self._offset = self.at_anchor - self._tally(margins[kept])
 
     def tally(self, candidate: Candidate | tuple[Tensor, Tensor]) -> Tensor:
         """Estimate the tally over all rows. Its gradient is that of wholly soft decisions."""
         scales, shift = candidate
-        return self._tally(self.sample.margins(scales) + shift) + self._offset
+        return self._tally(self.sample.evaluator.margins(scales) + shift) + self._offset
 
     def changes_by_flip(self, scales: Tensor) -> Tensor:
         """Predict what flipping each unit would add to the tally, from each row's first-order change."""
         direction, sharpness = 1 - 2 * scales, 1 / (WIDTH * self.spread)
-        sums = torch.zeros(*self.exact.shape, len(scales), device=scales.device)
-        for rows, margins, slopes in self.sample.slopes(scales):
+        sums = torch.zeros(*self.at_anchor.shape, len(scales))
+        for rows, margins, slopes in self.sample.evaluator.slopes(scales):
             now = margins[:, None] * sharpness
             changes = slopes.mul_(direction * sharpness).add_(now).sigmoid_().sub_(now.sigmoid())
             sums += self._sum(changes, changes, rows)
         return self.team.sum(sums)
 
     def _spread(self, margins: Tensor) -> Tensor:
-        size, rows = self.team.sum(torch.stack([(self.weights * margins.abs()).sum(), self.weights.sum()]))
+        weights = self.sample.weights
+        size, rows = self.team.sum(torch.stack([(weights * margins.abs()).sum(), weights.sum()]))
         return size / rows + 1e-12
 
     def _tally(self, margins: Tensor) -> Tensor:
@@ -82,11 +103,11 @@ class Focus:
         return self.team.sum(self._sum(soft + (1 - SOFT_SHARE) * hardening, soft + hardening, slice(None)))[..., 0]
 
     def _sum(self, for_gap: Tensor, for_floor: Tensor, rows: slice) -> Tensor:
+        evaluator, weights, blurred = self.sample
         by_label = [
-            self.sample.sum_by_cell(for_gap, self.weights * share, rows).sum(dim=1)
-            for share in (1 - self.blurred, self.blurred)
+            evaluator.sum_by_cell(for_gap, weights * share, rows).sum(dim=1) for share in (1 - blurred, blurred)
         ]
-        return torch.stack([torch.stack(by_label, dim=1), self.sample.sum_by_cell(for_floor, self.weights, rows)])
+        return torch.stack([torch.stack(by_label, dim=1), evaluator.sum_by_cell(for_floor, weights, rows)])
 
 
 def _chances(interest: Tensor, rows: float) -> Tensor:

@@ -64,7 +64,7 @@ def _relax_and_round(expedition: Expedition, allowed: range, steps: int) -> Tens
         if (due := int(free.sum()) - round(len(scales) * min(1, rounding_left) ** 2)) > 0:
             _freeze(scales, free, torch.where(free, (scales - 0.5).abs(), -1).topk(due).indices, allowed[-1])
         if (step + 1) % STEPS_PER_FOCUS == 0:
-            expedition.refocus(relaxation.candidate, eligible=False)
+            expedition.refocus(relaxation.candidate)
     dropped = min(max(int((scales < 0.5).sum()), allowed[0]), allowed[-1])
     return torch.ones_like(scales).index_fill(0, scales.argsort(stable=True)[:dropped], 0)
 
@@ -85,17 +85,17 @@ def _freeze(scales: Tensor, free: Tensor, units: Tensor, most: int) -> None:
 def _anneal(expedition: Expedition, scales: Tensor, allowed: range, steps: int, weight: float) -> None:
     """Metropolis steps over binary masks. Each evaluates the one move that the screen ranks first."""
     outcome, outlook = expedition.outcome, expedition.outlook
-    expedition.refocus(Candidate(scales), eligible=True)
-    tally, best, lowest = expedition.focus.exact, None, expedition.best_price
+    expedition.examine(Candidate(scales))
+    tally, best, lowest = expedition.focus.at_anchor, None, expedition.best_price
     for step in outcome.counting(steps, "Annealing"):
         if step and step % MOVES_PER_FOCUS == 0:
             # The sample only estimates the counts, so its best mask must prove itself on all rows.
             if best is not None and best is not scales:
-                expedition.refocus(Candidate(best), eligible=True)
+                expedition.examine(Candidate(best))
             if step > steps / 2 and outlook.price(tally, weight) > expedition.best_price + GIVE_UP:
                 scales = expedition.best.scales if int((expedition.best.scales == 0).sum()) in allowed else scales
-            expedition.refocus(Candidate(scales), eligible=True)
-            tally, best, lowest = expedition.focus.exact, None, expedition.best_price
+            expedition.examine(Candidate(scales))
+            tally, best, lowest = expedition.focus.at_anchor, None, expedition.best_price
         if step % STEPS_PER_SCREEN == 0:
             screen = Screen(expedition, scales)
         temperature = TEMPERATURE * (1 - step / steps)
@@ -112,4 +112,4 @@ def _anneal(expedition: Expedition, scales: Tensor, allowed: range, steps: int, 
         if rise <= 0 or math.exp(-rise / temperature) >= torch.rand((), generator=expedition.generator):
             scales, tally = trial, tried
     if best is not None:
-        expedition.refocus(Candidate(best), eligible=True)
+        expedition.examine(Candidate(best))

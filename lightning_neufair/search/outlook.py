@@ -37,12 +37,12 @@ class Outlook:
         self.criteria, self.floor = problem.criteria, problem.floor
         self.headroom = 0.0  # The search aims this far above the floor, as a share of the original score.
         self.original_score = max(problem.floor / problem.t, 1e-9)
-        self.totals = torch.from_numpy(problem.counts.sum(axis=2)).float().to(problem.evaluator.cells.device)
+        self.totals = torch.from_numpy(problem.counts.sum(axis=2)).float()
         selected, totals = self.criteria.selected_and_totals(
             self.criteria.without_small_cells(problem.counts, problem.fewest_rows)
         )
         self.terms = []
-        self.influence = torch.zeros_like(self.totals)  # How far one row's decision moves the objective.
+        self._influence = torch.zeros_like(self.totals)
         for stratum, chosen, rows in zip(self.criteria.strata, selected, totals, strict=True):
             groups = torch.from_numpy(np.flatnonzero(rows))
             if len(groups) < 2:
@@ -52,9 +52,13 @@ class Outlook:
             draws = torch.randn(len(groups), DRAWS, generator=generator)
             draws = draws / draws.square().mean(dim=1, keepdim=True).sqrt()
             errors = NOISE * (float(pooled * (1 - pooled)) / sizes).sqrt()[:, None] * torch.cat([draws, -draws], dim=1)
-            self.terms.append((stratum, groups.to(self.totals.device), errors.to(self.totals.device)))
-            self.influence[groups] += (torch.tensor(stratum) / sizes[:, None]).to(self.totals.device)
-        self.influence += 1 / self.totals[:, 1].sum()
+            self.terms.append((stratum, groups, errors))
+            self._influence[groups] += torch.tensor(stratum) / sizes[:, None]
+        self._influence += 1 / self.totals[:, 1].sum()
+
+    def influence_of(self, cells: Tensor) -> Tensor:
+        """How far the decision of one row in each of these cells moves the objective."""
+        return torch.cat([self._influence.flatten(), torch.zeros(1)])[cells]
 
     def expected_gap(self, tally: Tensor) -> Tensor:
         """The mean gap when each rate is disturbed by its sampling error, so that uncertain rates pull less."""

@@ -1,7 +1,5 @@
 """Gradient descent on continuous scales: the start of the guided search, and all of rescaling."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,7 +7,7 @@ from torch import Tensor
 from lightning_neufair.evaluation.evaluator import NOT_DIFFERENTIABLE, gradient
 from lightning_neufair.metrics.criteria import Criteria
 from lightning_neufair.search.base import Candidate, Outcome, Problem, Search
-from lightning_neufair.search.focus import Focus, blurred_labels
+from lightning_neufair.search.focus import Focus, Sample
 from lightning_neufair.search.outlook import FEWEST_ROWS, SCORE_WORTH, Outlook, within_noise
 
 STEPS_PER_FOCUS = 12
@@ -39,26 +37,35 @@ class Expedition:
         self.generator = torch.Generator().manual_seed(problem.seed)
         self._row_generator = torch.Generator().manual_seed(problem.seed + 1)
         self.outlook = Outlook(problem, self.generator)
-        self.best_price = math.inf
         self.best = Candidate(problem.evaluator.unmasked())
-        self._blurred = blurred_labels(problem.evaluator, problem.evaluator.margins(self.best.scales))
-        self.refocus(self.best, eligible=False)
-        self.best_price = self._exact_price()
+        margins = problem.evaluator.margins(self.best.scales)
+        self._everyone = Sample.of_everyone(problem.evaluator, margins)
+        self._pool = self._everyone.pool(self.outlook, self._row_generator)
+        self.focus = Focus(self._everyone, margins, self.outlook, self._row_generator)
+        self.best_price = self._anchor_price()
 
-    def refocus(self, anchor: Candidate, eligible: bool) -> None:
-        """Score `anchor` on all rows. If it is `eligible` as an answer and the best so far, record it."""
-        self.focus = Focus(self.problem, self.outlook, self._blurred, anchor, self._row_generator)
-        if not eligible:
-            return
+    def refocus(self, anchor: Candidate) -> None:
+        """Move the focus to scales that are on the way to an answer."""
+        self._focus_on(self._pool, anchor)
+
+    def examine(self, anchor: Candidate) -> None:
+        """Move the focus to `anchor`, scored on all rows. If it is the best answer so far, record it."""
+        evaluator = self.problem.evaluator
+        counts = evaluator.team.sum_counts(evaluator.local_counts(self._focus_on(self._everyone, anchor)))
         # Masks that are chosen on a sample tend to miss the floor narrowly, so each miss raises the aim.
-        missed = self.problem.criteria.held(self.focus.counts) < self.problem.floor
+        missed = self.problem.criteria.held(counts) < self.problem.floor
         self.outlook.headroom = min(max(self.outlook.headroom * (1.5 if missed else 0.7), HEADROOM), MOST_HEADROOM)
-        if self.problem.is_improved_by(self.focus.counts) and self._exact_price() < self.best_price:
-            self.best, self.best_price = anchor, self._exact_price()
-            self.outcome.add(anchor, float(self.problem.criteria.gap(self.focus.counts)))
+        if self.problem.is_improved_by(counts) and self._anchor_price() < self.best_price:
+            self.best, self.best_price = anchor, self._anchor_price()
+            self.outcome.add(anchor, float(self.problem.criteria.gap(counts)))
 
-    def _exact_price(self) -> float:
-        return float(self.outlook.price(self.focus.exact, 0))
+    def _focus_on(self, rows: Sample, anchor: Candidate) -> Tensor:
+        margins = rows.evaluator.margins(anchor.scales) + anchor.shift
+        self.focus = Focus(rows, margins, self.outlook, self._row_generator)
+        return margins
+
+    def _anchor_price(self) -> float:
+        return float(self.outlook.price(self.focus.at_anchor, 0))
 
 
 class Relaxation:
@@ -73,7 +80,7 @@ class Relaxation:
         self.free[-1] = shifting
         self.multiplier = 0.0
         self._shift_unit = float(expedition.focus.spread)
-        self._mean, self._square = torch.zeros(2, len(self.point), device=scales.device)
+        self._mean, self._square = torch.zeros(2, len(self.point))
         self._steps = 0
 
     @property

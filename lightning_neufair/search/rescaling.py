@@ -40,7 +40,7 @@ class Rescaling(GuardedSearch):
             if (price := float(expedition.outlook.price(tally, weight=1e3))) < lowest:
                 best, lowest = candidate, price
             if (step + 1) % STEPS_PER_FOCUS == 0:
-                expedition.refocus(best, eligible=True)
+                expedition.examine(best)
                 lowest = math.inf
-        expedition.refocus(best, eligible=True)
+        expedition.examine(best)
         return expedition.outcome

@@ -18,7 +18,7 @@ class Screen:
         units = len(scales)
         useful = (by_flip.abs().sum(dim=(0, 1, 2)) > 1e-3).nonzero().flatten()
         drawn = torch.randint(max(len(useful), 1), (2, PAIRS * bool(len(useful))), generator=expedition.generator)
-        pairs = useful[drawn.to(useful.device)].sort(dim=0).values
+        pairs = useful[drawn].sort(dim=0).values
         # A pair of one unit with itself stands for that single flip.
         codes = torch.cat([useful * units + useful, pairs[0] * units + pairs[1]]).unique()
         self.moves = torch.stack([codes // units, codes % units])
@@ -30,7 +30,7 @@ class Screen:
         """Return `scales` after the most promising untried move, or None if there is none."""
         prices = self.expedition.outlook.price(tally[..., None] + self.changes, weight)
         # Gumbel noise makes the choice a draw from the Boltzmann distribution of the predicted prices.
-        noise = torch.empty(len(prices)).exponential_(generator=self.expedition.generator).log().to(prices)
+        noise = torch.empty(len(prices)).exponential_(generator=self.expedition.generator).log()
         dropped = (scales == 0).sum() + self._sum_over_move(2 * scales - 1)
         fresh = (scales == self.origin)[self.moves].all(dim=0)
         possible = (fresh & (dropped >= allowed[0]) & (dropped <= allowed[-1]) & prices.isfinite()).nonzero().flatten()
