@@ -9,6 +9,11 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import lightning_neufair as nf
+from lightning_neufair.evaluation.evaluator import Evaluator
+from lightning_neufair.repair import Repair
+from lightning_neufair.rows.modes import evaluating
+from lightning_neufair.settings import Settings
+from lightning_neufair.team import Team
 
 from support import INPUTS, batches, biased_model, has_hooks, mlp, oracle, population, train
 
@@ -241,3 +246,18 @@ def test_a_second_head_keeps_its_outputs():
     assert list(nf.repair_model(model, batches(ROWS), search=nf.SingleNeuron(t=0.5)).mask.scales) == ["out"]
     model(ROWS[0])
     assert torch.equal(model.amounts, amounts)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 5])
+def test_tiny_batches_are_joined_only_where_rows_do_not_depend_on_their_batch(batch_size):
+    def pieces(run):
+        model, settings = three(run), Settings(scores="logits")
+        repair = Repair(settings.scorer(model), batches(ROWS, batch_size)[:100], None, None, settings, Team())
+        with evaluating(model):
+            return len(Evaluator.build(repair.scorer, repair.layout, [repair.rows], settings.memory).pieces)
+
+    def plain(m, x):
+        return m.out(m.b(m.a(x).relu()).relu())
+
+    assert pieces(plain) == 1
+    assert pieces(lambda m, x: (scores := plain(m, x)) - 0.5 * scores.mean(dim=0)) == 100

@@ -126,3 +126,12 @@ def test_groups_of_one_row_do_not_block_the_repair():
     result = nf.repair_model(model := biased_model(), [(x, y, group)])
     assert oracle(model, EVERYONE)[0] < oracle(biased_model(), EVERYONE)[0] / 2
     assert "fewer than 20" in result.notes[0]
+
+
+def test_very_many_rows_are_repaired_from_a_pool_with_the_floor_on_all():
+    model, rows = biased_model(), population(200_000, seed=4)
+    result = nf.repair_model(model, batches(rows, 4000), search=nf.GuidedAnnealing(t=0.99))
+    (gap, f1), (new_gap, new_f1) = oracle(biased_model(), rows), oracle(model, rows)
+    assert new_gap == pytest.approx(result.after.gap)
+    assert new_gap < gap / 2
+    assert new_f1 >= 0.99 * f1

@@ -40,6 +40,8 @@ def find_spelling(column: pd.Series, day_first: bool | None, usual: str | None =
     dated = [text for text in sample if re.search(r"\d[-/. ]+\w|[A-Za-z]{3}\W+\d", text)]
     if len(dated) < MOSTLY * len(sample) or not dated:
         return None
+    if np.isfinite(read_days(pd.Series(sample), ISO)).all():
+        return ISO
     with warnings.catch_warnings(action="ignore"):
         guesses = [guess_datetime_format(text, dayfirst=first) for text in dated[:20] for first in (False, True)]
     guesses = [guess for guess in guesses if guess and "%Y" in guess and not re.match(r"%Y.%d", guess)]

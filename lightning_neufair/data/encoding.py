@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_neufair.checks import listing
 from lightning_neufair.data import dates
-from lightning_neufair.data.numbers import CURRENCY, NumberReader, common_unit, is_native
+from lightning_neufair.data.numbers import CURRENCY, NumberReader, is_native
 from lightning_neufair.data.recipe import FileFormat
 from lightning_neufair.data.text import Categories, find_column, value_key
 
@@ -66,7 +66,9 @@ class Inputs:
 
 def unreadable(column: pd.Series, values: np.ndarray) -> pd.Series:
     """The cells that hold something, yet gave no value."""
-    failed = column[np.isnan(values)].dropna()
+    if not (missing := np.isnan(values)).any():
+        return column.iloc[:0]
+    failed = column[missing].dropna()
     return failed[failed.isin([value for value in failed.unique().tolist() if value_key(value)])]
 
 
@@ -101,7 +103,7 @@ class Encoding:
             if quantity.is_date:
                 values = _read_date(quantity, column, form)
             else:
-                unit = quantity.spelling or common_unit(numbers.samples.get(column.name, ()))
+                unit = quantity.spelling or numbers.unit(column.name)
                 values = numbers.read(column.name, unit)
                 if unit != quantity.spelling and unit not in CURRENCY:
                     notes.append(f"{quantity.name}: the unit {unit!r} is ignored. Check that training used the same.")

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal
+from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -29,7 +31,9 @@ DIGITS = {
 def sample_of(column: pd.Series) -> list[str]:
     """Evenly spaced values that are not missing, as tidy text."""
     present = column.dropna()
-    return [tidy(value) for value in present.iloc[:: max(1, len(present) // SAMPLE_ROWS)].tolist() if value_key(value)]
+    texts = list(map(str, present.iloc[:: max(1, len(present) // SAMPLE_ROWS)].tolist()))
+    tidied = {text: tidy(text) for text in set(texts) if value_key(text)}
+    return [tidied[text] for text in texts if text in tidied]
 
 
 def is_native(column: pd.Series) -> bool:
@@ -56,9 +60,48 @@ def read_number(text: str, mark: str, unit: str | None = None) -> float:
     return -value if parts["open"] or "-" in (parts["sign"], parts["late_sign"], parts["minus"]) else value
 
 
-def common_unit(sample: Iterable[str]) -> str:
-    units = Counter(unit for text in sample if (parts := PARTS.fullmatch(text)) and (unit := _unit(parts)))
-    return units.most_common(1)[0][0] if units else ""
+class _Column:
+    """What a sample of one text column shows. Each part is worked out when it is first needed."""
+
+    def __init__(self, column: pd.Series) -> None:
+        self.column = column
+
+    @cached_property
+    def sample(self) -> Counter[str]:
+        return Counter(sample_of(self.column))
+
+    @cached_property
+    def readings(self) -> np.ndarray:
+        """Each distinct value with a decimal point, and with a decimal comma."""
+        return np.array([[read_number(text, mark) for text in self.sample] for mark in ".,"])
+
+    @cached_property
+    def unit(self) -> str:
+        units = self._units(self.sample)
+        del units[""]
+        return units.most_common(1)[0][0] if units else ""
+
+    @cached_property
+    def own_mark(self) -> str | None:
+        with_point, with_comma = np.isfinite(self.readings) @ np.array([*self.sample.values()])
+        return None if with_point == with_comma else ".,"[int(with_comma > with_point)]
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        read = np.isfinite(self.readings[int(self.own_mark == ",")])
+        units = self._units(compress(self.sample, read))
+        strays = {text.casefold() for text in compress(self.sample, ~read)}
+        # A word or two among many different numbers, such as "unknown", marks missing values however often it comes.
+        marked = len(strays) <= 2 and len(self.sample) > 20
+        same_unit = sum(units[unit] for unit in {"", self.unit})
+        return bool(self.sample) and same_unit >= MOSTLY * (units if marked else self.sample).total()
+
+    def _units(self, texts: Iterable[str]) -> Counter[str]:
+        units: Counter[str] = Counter()
+        for text in texts:
+            if parts := PARTS.fullmatch(text):
+                units[_unit(parts)] += self.sample[text]
+        return units
 
 
 class NumberReader:
@@ -68,59 +111,52 @@ class NumberReader:
         if decimal not in MARKS:
             raise ValueError(f"decimal must be 'point' or 'comma', not {decimal!r}.")
         self.table, self.decimal, self.usual = table, MARKS[decimal], usual
-        self.samples = {name: sample_of(column) for name, column in table.items() if not is_native(column)}
-        self._readings = {
-            name: np.array([[read_number(text, mark) for text in sample] for mark in ".,"])
-            for name, sample in self.samples.items()
-        }
-        self.marks = {mark for name in self.samples if self.is_numeric(name) and (mark := self._own_mark(name))}
+        self._texts = {name: _Column(column) for name, column in table.items() if not is_native(column)}
+
+    @cached_property
+    def marks(self) -> set[str]:
+        """The decimal marks that some column shows beyond doubt."""
+        return {text.own_mark for text in self._texts.values() if text.is_numeric and text.own_mark}
 
     def is_numeric(self, name: str) -> bool:
-        if name not in self.samples:
-            return True
-        sample = self.samples[name]
-        read = np.isfinite(self._readings[name])
-        read = read[read.sum(axis=1).argmax()]
-        units = [_unit(parts) for text in np.array(sample)[read] if (parts := PARTS.fullmatch(text))]
-        strays = {text.casefold() for text in np.array(sample)[~read]}
-        # A word or two among many different numbers, such as "unknown", marks missing values however often it comes.
-        marked = len(strays) <= 2 and len(set(sample)) > 20
-        same_unit = units.count("") + (units.count(unit) if (unit := common_unit(sample)) else 0)
-        return bool(sample) and same_unit >= MOSTLY * (len(units) if marked else len(sample))
+        return name not in self._texts or self._texts[name].is_numeric
+
+    def looks_unique(self, name: str) -> bool:
+        sample = self._texts[name].sample
+        return len(sample) > max(20, 0.8 * sample.total())
+
+    def unit(self, name: str) -> str:
+        """The column's commonest unit or currency, or ""."""
+        return self._texts[name].unit if name in self._texts else ""
 
     def read(self, name: str, unit: str) -> np.ndarray:
         """The column as floats, with NaN for what is missing or not a finite number."""
-        column = self.table[name]
-        if name not in self.samples:
-            values = column.to_numpy(dtype=float, na_value=np.nan)
-        else:
-            mark, text = self._mark(name), column.astype("str")
-            if mark == ".":
-                with suppress(ValueError):  # Most columns are plain throughout, and one cast reads them.
-                    return _finite(text.astype("float64[pyarrow]").to_numpy(dtype=float, na_value=np.nan))
-            plain = text.str.fullmatch(rf"-?[0-9]+([{mark}][0-9]+)?").to_numpy()
-            simple = text if plain.all() else text.where(plain)
-            simple = simple if mark == "." else simple.str.replace(",", ".", regex=False)
-            values = simple.astype("float64[pyarrow]").to_numpy(dtype=float, na_value=np.nan, copy=True)
-            codes, others = pd.factorize(text[~plain])
-            values[~plain] = np.array([*(read_number(tidy(each), mark, unit) for each in others.tolist()), np.nan])[
-                codes
-            ]
+        if name not in self._texts:
+            return _finite(self.table[name].to_numpy(dtype=float, na_value=np.nan))
+        text = self.table[name].astype("str")
+        # Whole numbers read alike under either mark, so the other columns need not be asked.
+        whole = self._texts[name].own_mark is None and not text.str.contains("[^0-9-]").any()
+        mark = "." if whole else self._mark(name)
+        if mark == ".":
+            with suppress(ValueError):  # Most columns are plain throughout, and one cast reads them.
+                return _finite(text.astype("float64[pyarrow]").to_numpy(dtype=float, na_value=np.nan))
+        plain = text.str.fullmatch(rf"-?[0-9]+([{mark}][0-9]+)?").to_numpy()
+        simple = text if plain.all() else text.where(plain)
+        simple = simple if mark == "." else simple.str.replace(",", ".", regex=False)
+        values = simple.astype("float64[pyarrow]").to_numpy(dtype=float, na_value=np.nan, copy=True)
+        codes, others = pd.factorize(text[~plain])
+        readings = [read_number(tidy(each), mark, unit) for each in others.tolist()]
+        values[~plain] = np.array([*readings, np.nan])[codes]
         return _finite(values)
 
-    def _own_mark(self, name: str) -> str | None:
-        with_point, with_comma = np.isfinite(self._readings[name]).sum(axis=1)
-        return None if with_point == with_comma else ".,"[int(with_comma > with_point)]
-
     def _mark(self, name: str) -> str:
-        if mark := self.decimal or self._own_mark(name):
+        column = self._texts[name]
+        if mark := self.decimal or column.own_mark:
             return mark
         if len(self.marks) == 1:
             return next(iter(self.marks))
-        with_point, with_comma = self._readings[name]
-        unclear = [
-            text for text, differ in zip(self.samples[name], np.abs(with_point - with_comma) > 0, strict=True) if differ
-        ]
+        with_point, with_comma = column.readings
+        unclear = list(compress(column.sample, np.abs(with_point - with_comma) > 0))
         if unclear and (self.usual != "." or any("," in text for text in unclear)):
             raise ValueError(
                 f"In column {name!r}, {unclear[0]!r} could have a decimal mark or a thousands separator, and nothing "

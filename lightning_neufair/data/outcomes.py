@@ -9,7 +9,7 @@ import pandas as pd
 
 from lightning_neufair.checks import listing, suggest
 from lightning_neufair.data.encoding import unreadable
-from lightning_neufair.data.numbers import NumberReader, common_unit
+from lightning_neufair.data.numbers import NumberReader
 from lightning_neufair.data.recipe import Recipe, as_list
 from lightning_neufair.data.text import Categories, find_column, name_key, value_key
 
@@ -107,7 +107,8 @@ class Groups:
     def read(cls, table: pd.DataFrame, recipe: Recipe, *, all_present: bool) -> "Groups":
         """Cross the protected columns. With `all_present`, each group that the recipe names must have rows."""
         columns = [find_column(table.columns, name, "dataset.protected") for name in as_list(recipe.protected)]
-        parts = [_protected_values(table, name, columns, recipe) for name in columns]
+        numbers = NumberReader(table.loc[:, ~table.columns.duplicated()], recipe.decimal)
+        parts = [_protected_values(numbers, name, columns, recipe) for name in columns]
         known = np.all([codes >= 0 for _, codes in parts], axis=0)
         shape = [max(len(names), 1) for names, _ in parts]
         crossed, inverse = np.unique(
@@ -139,10 +140,9 @@ class Groups:
 
 
 def _protected_values(
-    table: pd.DataFrame, name: Any, columns: list[Any], recipe: Recipe
+    numbers: NumberReader, name: Any, columns: list[Any], recipe: Recipe
 ) -> tuple[list[str], np.ndarray]:
-    # Other columns may be what settles the decimal mark.
-    numbers = NumberReader(table[[name]] if recipe.cuts is None else table, recipe.decimal)
+    table = numbers.table
     if isinstance(recipe.cuts, dict):
         cuts = _for_column(recipe.cuts, name)
     else:
@@ -165,7 +165,7 @@ def _protected_values(
     cuts = as_list(cuts)
     if not cuts or not all(isinstance(cut, int | float) for cut in cuts) or any(a >= b for a, b in pairwise(cuts)):
         raise ValueError(f"dataset.cuts must be rising numbers, such as [25,60], not {cuts}.")
-    amounts = numbers.read(name, common_unit(numbers.samples.get(name, ())))
+    amounts = numbers.read(name, numbers.unit(name))
     if len(strays := unreadable(table[name], amounts)):
         raise ValueError(
             f"dataset.cuts needs numbers, and {name!r} has {listing(strays.unique().tolist(), 3)}. "

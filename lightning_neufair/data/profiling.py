@@ -9,7 +9,7 @@ import pandas as pd
 
 from lightning_neufair.data import dates
 from lightning_neufair.data.encoding import Category, Encoding, Quantity
-from lightning_neufair.data.numbers import NumberReader, common_unit
+from lightning_neufair.data.numbers import NumberReader
 from lightning_neufair.data.recipe import FileFormat
 from lightning_neufair.data.text import Categories, name_key
 
@@ -37,11 +37,11 @@ class Profile:
             if name in categorical:
                 columns.append(self._category(name, column))
             elif column.dtype.kind != "M" and numbers.is_numeric(name):
-                unit = common_unit(numbers.samples.get(name, ()))
+                unit = numbers.unit(name)
                 columns.append(self._quantity(name, numbers.read(name, unit), False, unit))
             elif spelling := dates.find_spelling(column, form.day_first):
                 columns.append(self._quantity(name, dates.read_days(column, spelling), True, spelling))
-            elif _looks_unique(numbers.samples[name]):
+            elif numbers.looks_unique(name):
                 self.descriptions[name] = "left out as identifiers or free text"
             else:
                 columns.append(self._category(name, column))
@@ -115,7 +115,3 @@ def _is_identifier(name: str, values: np.ndarray) -> bool:
     serial = distinct == len(values) >= 50 and np.ptp(values) < 2 * len(values)
     numbered = NUMBER_NAME.search(name) and distinct > 0.95 * len(values)
     return bool(serial or numbered or (IDENTIFIER_NAME.search(name) and distinct > 20))
-
-
-def _looks_unique(sample: list[str]) -> bool:
-    return len(set(sample)) > max(20, 0.8 * len(sample))
