@@ -140,3 +140,14 @@ def test_spoilt_calibration_is_pointed_out():
     for loss in (0, 0.2):
         quality = before, replace(before, calibration_error=before.calibration_error + loss)
         assert ("recalibrate" in str(replace(result, holdout=replace(result.holdout, quality=quality)))) == bool(loss)
+
+
+@pytest.mark.parametrize(("lost", "pointed_out"), [(20, False), (100, True)])
+def test_a_held_score_that_misses_its_floor_on_new_rows_is_pointed_out(lost, pointed_out):
+    result = repair()
+    joint = np.zeros_like(result.holdout.joint)
+    joint[:2, 0, 0, 0], joint[:2, 1, 1] = 500, [lost, 500 - lost]
+    result = replace(result, holdout=replace(result.holdout, joint=joint))
+    kept = f"keep only {2 * (500 - lost) / (1000 - lost):.1%} of their F1"
+    for text in (" ".join(str(result).split()), result.to_html(), str(result.to_dict()["cautions"])):
+        assert (kept in text) == pointed_out

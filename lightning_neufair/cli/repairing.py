@@ -17,6 +17,7 @@ from lightning_neufair.search.annealing import RandomWalk, SimulatedAnnealing
 from lightning_neufair.search.base import Search
 from lightning_neufair.search.exhaustive import Exhaustive, SingleNeuron
 from lightning_neufair.search.guided import GuidedAnnealing
+from lightning_neufair.search.paper import PaperSearch
 from lightning_neufair.search.rescaling import Rescaling
 from lightning_neufair.settings import Settings
 from lightning_neufair.tabular import TableModel
@@ -66,7 +67,7 @@ def build_search(options: SearchConfig, paper_bound: int | None, frontier: list[
     for name in sorted(given.keys() - known):
         # Not an error, so that one sweep can cover several searches.
         print(f"search.{name} has no effect on search={options.name}.")
-    if issubclass(kind, RandomWalk | Exhaustive):
+    if issubclass(kind, PaperSearch):
         given = {"max_dropped": paper_bound} | given
     search = kind(**{name: value for name, value in given.items() if name in known})
     for t in frontier or ():

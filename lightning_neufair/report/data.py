@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from lightning_neufair.metrics.figures import Comparison, Figures
-from lightning_neufair.report.words import group_name, verdict
+from lightning_neufair.report.words import cautions, group_name, verdict
 
 if TYPE_CHECKING:
     from lightning_neufair.result import RepairResult
@@ -55,6 +55,7 @@ def report_data(result: "RepairResult") -> dict[str, Any]:
         "seconds": result.seconds,
         "history": [milestone._asdict() for milestone in result.history],
         "notes": result.notes,
+        "cautions": cautions(result),
         "provenance": result.provenance,
     }
     return dict(_without_nan(data))

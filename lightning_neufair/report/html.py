@@ -44,7 +44,7 @@ def render(result: "RepairResult") -> str:
         criteria=rows.criteria,
         about=result.provenance,
         verdict=words.verdict(result),
-        cautions=[*words.cautions(rows), *result.notes],
+        cautions=[*words.cautions(result), *result.notes],
         figure_row=figure_row,
         metrics=sorted(METRICS, key=lambda metric: metric != rows.criteria.metric),
         scores=SCORE_TITLES,

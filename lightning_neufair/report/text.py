@@ -47,5 +47,5 @@ def summary(result: "RepairResult") -> str:
     table = tabulate(
         lines, ["rows", "[95% interval]", "before", "after", "change", "noise floor"], disable_numparse=True
     )
-    remarks = [*result.notes, *cautions(result.holdout or result.searched)]
+    remarks = [*result.notes, *cautions(result)]
     return "\n".join([wrap(verdict(result)), *map(wrap, remarks), "", table])

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 SMALL_CELL = 100
 NAMED_GROUPS = 5
 NOTABLE_LOSS = 0.04
+FLOOR_SLACK = 0.01  # A mask sits on the floor, so new rows often miss it narrowly.
 
 
 def points(value: float, sign: str = "") -> str:
@@ -80,8 +81,13 @@ def verdict(result: "RepairResult") -> str:
     return f"{action(result)} {moved} {trust}"
 
 
-def cautions(rows: Comparison) -> list[str]:
+def cautions(result: "RepairResult") -> list[str]:
     """What and who lost by the repair, and which rates rest on few rows."""
+    rows = result.holdout or result.searched
+    return [*_losses(rows, result.provenance["search"].get("t", 1)), *_small_cells(rows)]
+
+
+def _losses(rows: Comparison, t: float) -> list[str]:
     found = []
     for name, title in SCORE_TITLES.items():
         before, after = getattr(rows.before, name), getattr(rows.after, name)
@@ -89,6 +95,11 @@ def cautions(rows: Comparison) -> list[str]:
             found.append(
                 f"The search did not hold {title}, which fell from {decimal(before)} to {decimal(after)}. "
                 f"hold={name} holds it."
+            )
+        elif name == rows.criteria.hold and after < (t - FLOOR_SLACK) * before:
+            found.append(
+                f"These rows keep only {after / before:.1%} of their {title}, where the searched rows together keep "
+                f"{t:.1%} or more. A higher t leaves more room."
             )
     old, new = rows.before, rows.after
     if new.calibration_error - old.calibration_error > NOTABLE_LOSS or new.auc < (1 - NOTABLE_LOSS) * old.auc:
@@ -100,6 +111,11 @@ def cautions(rows: Comparison) -> list[str]:
         names = "; ".join(map(group_name, worse[:NAMED_GROUPS]))
         more = f" and {len(worse) - NAMED_GROUPS} more" if len(worse) > NAMED_GROUPS else ""
         found.append(f"Worse off, with fewer favourable decisions or fewer deserved ones: {names}{more}.")
+    return found
+
+
+def _small_cells(rows: Comparison) -> list[str]:
+    found = []
     selected, totals = rows.criteria.selected_and_totals(rows.after.counts)
     small = sorted((int(total), *place) for place, total in np.ndenumerate(totals) if total < SMALL_CELL)
     for total, stratum, group in small[:NAMED_GROUPS]:

@@ -5,22 +5,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from lightning_neufair.checks import check_number
-from lightning_neufair.search.base import Outcome, Problem, Search, bounds
+from lightning_neufair.search.base import Outcome, Problem
+from lightning_neufair.search.paper import PaperSearch
 
 if TYPE_CHECKING:
     from lightning_neufair.search.walk import Walk
 
 DEFAULT_STEPS = 100_000
-DEFAULT_SHARE_DROPPED = 0.4
 TEMPERATURE_STARTS, MOVES_PER_START = 20, 20
 
 
-def paper_bounds(fewest: int, most: int | None, units: int) -> range:
-    return bounds(fewest, max(fewest + 1, int(DEFAULT_SHARE_DROPPED * units)) if most is None else most, units)
-
-
 @dataclass(frozen=True, kw_only=True)
-class RandomWalk(Search):
+class RandomWalk(PaperSearch):
     """Take every proposed flip, and keep the best mask seen.
 
     Args:
@@ -33,12 +29,6 @@ class RandomWalk(Search):
     """
 
     name: ClassVar[str] = "rw"
-    p: float = 3.0
-    t: float = 0.98
-    min_dropped: int = 2
-    max_dropped: int | None = None
-    steps: int | None = None
-    time_limit: float | None = None
 
     def run(self, problem: Problem) -> Outcome:
         # Imported here so that the default search never waits for numba.
@@ -46,7 +36,7 @@ class RandomWalk(Search):
         from lightning_neufair.search.cost import Judge
         from lightning_neufair.search.walk import Walk
 
-        allowed = paper_bounds(self.min_dropped, self.max_dropped, problem.evaluator.units)
+        allowed = self.allowed(problem.evaluator.units)
         if len(allowed) < 2:
             raise ValueError(
                 f"Single flips cannot move while exactly {allowed[0]} units must be dropped. "

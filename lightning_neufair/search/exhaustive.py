@@ -11,15 +11,15 @@ import numpy as np
 
 from lightning_neufair.evaluation.counter import MaskCounter
 from lightning_neufair.progress import progress
-from lightning_neufair.search.annealing import paper_bounds
 from lightning_neufair.search.base import Outcome, Problem, Search
+from lightning_neufair.search.paper import PaperSearch
 
 BLOCK = 2**15
 MULTIPLY_ADDS_A_SECOND = 1e10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exhaustive(Search):
+class Exhaustive(PaperSearch):
     """Find the best of all masks, or refuse at once if they are too many.
 
     Args:
@@ -32,12 +32,6 @@ class Exhaustive(Search):
     """
 
     name: ClassVar[str] = "exhaustive"
-    p: float = 3.0
-    t: float = 0.98
-    min_dropped: int = 2
-    max_dropped: int | None = None
-    steps: int | None = None
-    time_limit: float | None = None
 
     def run(self, problem: Problem) -> Outcome:
         # Imported here so that the default search never waits for numba.
@@ -50,7 +44,7 @@ class Exhaustive(Search):
         from lightning_neufair.search.cost import Judge
 
         evaluator = problem.evaluator
-        allowed = paper_bounds(self.min_dropped, self.max_dropped, evaluator.units)
+        allowed = self.allowed(evaluator.units)
         earlier = evaluator.units - evaluator.layout.sites[-1].units
         # A mask is a head, in the earlier sites, and a subset of the last site, which is cheap to vary.
         head_sizes = range(max(0, allowed[0] - (evaluator.units - earlier)), min(allowed[-1], earlier) + 1)
