@@ -1,6 +1,7 @@
 """The NeuFair paper's study, beside its peers, on networks that this project trains.
 
 Each benchmark and seed is saved as it finishes, so the same command resumes after an interruption.
+After changing the code, choose another --out.
 """
 
 import argparse
@@ -56,7 +57,7 @@ def repaired(model, dataset, search, seed, with_training=False):
 def by_peers(model, dataset, seed):
     training, validation, test = (rows_of(dataset, part) for part in (TRAIN, VALIDATION, TEST))
     both = tuple(map(torch.cat, zip(training, validation, strict=True)))
-    methods = {"one threshold": partial(peers.one_threshold, model, validation, test, FLOOR)}
+    methods = {}
     for suffix, fitting in {"": validation, WITH_TRAINING: both}.items():
         optimize = partial(peers.threshold_optimizer, model, fitting, metric="equalized_odds", favorable=1, seed=seed)
         # It has no F1 floor, so it gets whichever of its objectives keeps more F1.
@@ -66,6 +67,7 @@ def by_peers(model, dataset, seed):
         )
         methods[f"ThresholdOptimizer{suffix}"] = partial(optimize, test, objective=objective)
         methods[f"OxonFair{suffix}"] = partial(peers.oxonfair_blind, model, training, fitting, test, FLOOR)
+        methods[f"one threshold{suffix}"] = partial(peers.one_threshold, model, fitting, test, FLOOR)
     for name, method in methods.items():
         decisions, seconds = timed(method)
         yield name, {"test": brief(figures_of(decisions, test, dataset)), "seconds": seconds}

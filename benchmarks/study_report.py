@@ -9,8 +9,10 @@ from common import markdown, mean
 
 WITH_TRAINING = " + training rows"
 DEFAULT = f"guided{WITH_TRAINING}"
-PEERS = [f"{peer}{rows}" for rows in (WITH_TRAINING, "") for peer in ("ThresholdOptimizer", "OxonFair")]
-METHODS = [DEFAULT, f"rescale{WITH_TRAINING}", "guided", "sa", "rw", "single", *PEERS, "one threshold"]
+PEERS = [
+    f"{peer}{rows}" for rows in (WITH_TRAINING, "") for peer in ("ThresholdOptimizer", "OxonFair", "one threshold")
+]
+METHODS = [DEFAULT, f"rescale{WITH_TRAINING}", "guided", "sa", "rw", "single", *PEERS]
 STYLES = {"gap": (2, 100), "f1": (3, 1), "accuracy": (3, 1)}  # Digits and scale.
 
 
@@ -40,15 +42,16 @@ def tables(cases, brute):
     def by_benchmark(methods, values, *style):
         return [[method, *(mean(seeds, *style) for seeds in values(method))] for method in methods]
 
-    heads = ["", "Test gap", "F1 kept", "Accuracy kept", "Median seconds", "Inference needs"]
+    heads = ["", "Test gap", "F1 kept", "Accuracy kept", "Median seconds", "Needs, beyond the model's inputs"]
     unrepaired = ["unrepaired", mean(column("unrepaired", "gap").mean(axis=0), 2, 100), "1", "1", "", ""]
     yield "Over all benchmarks", markdown([unrepaired, *map(summary, METHODS)], heads)
     gaps = by_benchmark(["unrepaired", *METHODS], lambda method: column(method, "gap"), 1, 100)
     floors = [f"{100 * np.mean([case['noise floor'] for case in seeds]):.1f}" for seeds in cases.values()]
     yield "Test gap", markdown([*gaps, ["noise floor", *floors]], ["", *cases])
-    lines = [[method, *(f"{share:.3f}" for share in kept(method, "f1").mean(axis=1))] for method in METHODS]
-    yield "Share of test F1 kept", markdown(lines, ["", *cases])
-    lines = by_benchmark([*PEERS, "one threshold"], lambda peer: column(peer, "gap") - column(DEFAULT, "gap"), 1, 100)
+    for figure, title in {"f1": "F1", "accuracy": "accuracy"}.items():
+        lines = [[method, *(f"{share:.3f}" for share in kept(method, figure).mean(axis=1))] for method in METHODS]
+        yield f"Share of test {title} kept", markdown(lines, ["", *cases])
+    lines = by_benchmark(PEERS, lambda peer: column(peer, "gap") - column(DEFAULT, "gap"), 1, 100)
     yield f"A peer's test gap minus that of {DEFAULT}, paired by seed", markdown(lines, ["", *cases])
 
     yield "Table 3: unrepaired", as_in_paper("unrepaired", ["validation", "test"])

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_neufair.callback import NeuFairRepair as NeuFairRepair
     from lightning_neufair.checkpoint import load_result as load_result
+    from lightning_neufair.fairness_gap import FairnessGap as FairnessGap
     from lightning_neufair.masking.mask import NeuronMask as NeuronMask
-    from lightning_neufair.metrics.fairness_gap import FairnessGap as FairnessGap
     from lightning_neufair.repair import repair_model as repair_model
     from lightning_neufair.result import RepairResult as RepairResult
     from lightning_neufair.search.annealing import RandomWalk as RandomWalk
@@ -26,7 +26,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that `--help` imports no torch and `repair_model` no Lightning.
 _HOMES = {
     "Exhaustive": "search.exhaustive",
-    "FairnessGap": "metrics.fairness_gap",
+    "FairnessGap": "fairness_gap",
     "Frontier": "tradeoff",
     "GuidedAnnealing": "search.guided",
     "MomentRegularizer": "training.regularizer",

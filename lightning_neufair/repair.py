@@ -100,7 +100,7 @@ class Repair:
     def __init__(
         self, scorer: Scorer, data: Data, extra_data: Data | None, holdout: Data | None, settings: Settings, team: Team
     ) -> None:
-        self.started = time.perf_counter()
+        started = time.perf_counter()
         self.scorer, self.model, self.settings, self.team = scorer, scorer.model, settings, team
         self.notes: list[str] = []
         self._extra_data = extra_data
@@ -114,9 +114,11 @@ class Repair:
             self.holdout = None
             if holdout is not None:
                 self.holdout = ScoredRows.score(self.scorer, self._collect(holdout, "holdout"), settings.groups, team)
+        self._preparation = time.perf_counter() - started
 
     def run(self, search: Search | None) -> RepairResult:
         """Leave the model repaired by `search`, or else as it is. With None, only measure it."""
+        self._started = time.perf_counter() - self._preparation
         with evaluating(self.model), differentiating(self.model):
             parts = self._searched_parts if search and search.uses_extra_data else [self.rows]
             if search and self._extra_data is not None and not search.uses_extra_data:
@@ -127,7 +129,7 @@ class Repair:
             if reason or not search:
                 return self._result(search, NeuronMask.empty(self.model), self.rows, None, reason)
             evaluator = Evaluator.build(self.scorer, self.layout, parts, self.settings.memory)
-            can_shift = all(self.team.gather(bias_shifts_margins(self.model, evaluator)))
+            can_shift = search.shifts_bias and all(self.team.gather(bias_shifts_margins(self.model, evaluator)))
             criteria, seed = self.settings.criteria, self.settings.seed
             problem = Problem(evaluator, criteria, counts, search.t, seed, search.fewest_rows, can_shift)
             if (criteria.without_small_cells(counts, search.fewest_rows) != counts).any():
@@ -180,7 +182,7 @@ class Repair:
             searched=compare(self.rows, after, criteria, cut, baseline, searched_counts),
             holdout=holdout,
             steps=outcome.steps if outcome else 0,
-            seconds=time.perf_counter() - self.started,
+            seconds=time.perf_counter() - self._started,
             history=outcome.history if outcome else [],
             baseline_cut=baseline,
             notes=list(dict.fromkeys(self.notes)),

@@ -15,9 +15,11 @@ from lightning_neufair.data.encoding import Inputs
 from lightning_neufair.data.outcomes import Groups
 from lightning_neufair.data.recipe import FileFormat, as_list
 from lightning_neufair.data.rows import BATCH_ROWS, Rows, incomplete_rows
+from lightning_neufair.data.splits import VALIDATION
 from lightning_neufair.data.task import Task
 from lightning_neufair.data.text import name_key
 from lightning_neufair.files import PathLike, save_tensors
+from lightning_neufair.metrics.counts import cell_of, tabulate
 from lightning_neufair.metrics.scores import sigmoid
 from lightning_neufair.result import RepairResult
 from lightning_neufair.rows.batches import Batches
@@ -29,7 +31,6 @@ log = logging.getLogger("lightning_neufair")
 
 TASK_KEY = "neufair_table"
 MODEL_FILE = "model.ckpt"
-SUSPICIOUS_OVERLAP = 0.05  # Beyond the share of rows that repeat by chance.
 SCORE, PREDICTION = "neufair_score", "neufair_prediction"
 
 
@@ -81,7 +82,7 @@ class TableModel:
     def audit(self, table: pd.DataFrame, *, decimal: str | None = None, day_first: bool | None = None) -> RepairResult:
         """Measure the repair on new rows that have the target and the protected columns. Nothing is searched."""
         form = FileFormat(decimal=decimal, day_first=day_first)
-        return self.audit_encoded(table, self._encode(table, form), form, None)
+        return self.audit_encoded(table, self._encode(table, form), form)
 
     def lacks_for_audit(self, table: pd.DataFrame) -> list[str]:
         present = set(map(name_key, table.columns))
@@ -104,22 +105,11 @@ class TableModel:
         predictions = np.array(self.task.classes.names)[(logits > 0).astype(int)]
         return table.assign(**{SCORE: sigmoid(logits), PREDICTION: predictions})
 
-    def audit_encoded(
-        self, table: pd.DataFrame, inputs: Inputs, form: FileFormat, chosen: np.ndarray | None
-    ) -> RepairResult:
-        """Report on the `chosen` rows, or else on those that training and the search did not see."""
-        notes = []
-        if chosen is None:
-            chosen = ~pd.Series(inputs.hashes()).isin(self.task.seen).to_numpy()
-            if 1 - chosen.mean() > self.task.chance_overlap + SUSPICIOUS_OVERLAP:
-                notes.append(
-                    f"{(~chosen).sum():,} rows equal training or validation rows, and are left out of the report."
-                )
-            else:
-                chosen = np.ones(len(table), dtype=bool)
+    def audit_encoded(self, table: pd.DataFrame, inputs: Inputs, form: FileFormat) -> RepairResult:
         recipe = replace(self.task.recipe, decimal=form.decimal or self.task.recipe.decimal)
         labels, groups = self.task.classes.labels(table, recipe), Groups.read(table, recipe, all_present=False)
-        chosen = chosen & (labels >= 0)
+        unseen, notes = self.task.unseen_rows(inputs.hashes(), self._is_split_alike(labels, groups))
+        chosen = unseen & (labels >= 0)
         if len(set(groups.codes[chosen].tolist()) - {-1}) < 2:
             raise ValueError("A report needs new rows, with a target, from two groups or more. Add such rows.")
         rows = Rows(inputs, torch.from_numpy(labels), torch.from_numpy(groups.codes), groups.names)
@@ -129,3 +119,11 @@ class TableModel:
         assert result.holdout is not None
         holdout = replace(result.holdout, groups=[*groups.names])
         return replace(result, holdout=holdout, notes=[*result.notes, *notes, *incomplete_rows(labels, groups)])
+
+    def _is_split_alike(self, labels: np.ndarray, groups: Groups) -> bool:
+        """Whether the run's split, laid over these rows, gives its validation rows' sizes by group and label."""
+        if len(labels) != len(self.task.parts):
+            return False
+        rows, compared = (self.task.parts == VALIDATION) & (labels >= 0), len(groups.names)
+        cells = cell_of(np.where(groups.codes < 0, compared, groups.codes), labels)[rows]
+        return np.array_equal(tabulate(cells, compared), self.result.searched.joint.sum(axis=(2, 3)))

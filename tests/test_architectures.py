@@ -9,12 +9,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import lightning_neufair as nf
-from lightning_neufair.evaluation.evaluator import Evaluator
-from lightning_neufair.repair import Repair
-from lightning_neufair.rows.modes import evaluating
-from lightning_neufair.settings import Settings
-from lightning_neufair.team import Team
 
+from problems import problem_of
 from support import INPUTS, batches, biased_model, has_hooks, mlp, oracle, population, train
 
 ROWS = population(1500, seed=1, bias=1.5)
@@ -251,10 +247,7 @@ def test_a_second_head_keeps_its_outputs():
 @pytest.mark.parametrize("batch_size", [1, 2, 5])
 def test_tiny_batches_are_joined_only_where_rows_do_not_depend_on_their_batch(batch_size):
     def pieces(run):
-        model, settings = three(run), Settings(scores="logits")
-        repair = Repair(settings.scorer(model), batches(ROWS, batch_size)[:100], None, None, settings, Team())
-        with evaluating(model):
-            return len(Evaluator.build(repair.scorer, repair.layout, [repair.rows], settings.memory).pieces)
+        return len(problem_of(three(run), [column[: 100 * batch_size] for column in ROWS], batch_size).evaluator.pieces)
 
     def plain(m, x):
         return m.out(m.b(m.a(x).relu()).relu())

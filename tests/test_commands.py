@@ -240,3 +240,29 @@ def test_a_dataframe_scores_as_its_file_and_training_rows_are_not_held_out(comma
 def test_repairing_and_scoring_do_not_wait_for_lightning():
     modules = "lightning_neufair.cli.repairing, lightning_neufair.cli.scoring"
     assert python("-c", f"import sys, {modules}; print('lightning' in sys.modules)").stdout.strip() == "False"
+
+
+def test_the_training_table_is_recognised_even_where_its_rows_repeat(command):
+    def coarse(seed):
+        table = loans(seed=seed)
+        return table[["sex", "region", "approved"]].assign(rich=table["annual_income"] > 22_000)
+
+    coarse(0).to_csv("loans.csv", index=False)
+    command("train", *LOANS, "search=none", "hydra.run.dir=run")
+    model = nf.TableModel.load("run")
+    assert model.audit(coarse(0)).holdout.after == model.result.holdout.after
+    assert (other := model.audit(coarse(1))).holdout.rows == 1500
+    assert "cannot be recognised" in other.notes[-1]
+
+
+def test_an_interrupted_training_leaves_nothing_that_passes_for_a_run(command, monkeypatch):
+    def interrupt(self):
+        if self.current_epoch:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Classifier, "on_train_epoch_start", interrupt)
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # Lightning would leave Ctrl-C ignored.
+    loans().to_csv("loans.csv", index=False)
+    with pytest.raises(SystemExit, match="not finished"):
+        command("train", *LOANS, "hydra.run.dir=run")
+    assert [path.name for path in Path("run").iterdir()] == ["best-epoch.ckpt"]

@@ -3,8 +3,12 @@ import torch
 from torch import nn
 
 import lightning_neufair as nf
+from lightning_neufair.rows.modes import evaluating
+from lightning_neufair.search import focus
+from lightning_neufair.search.expedition import Expedition
 
-from support import batches, biased_model, mlp, oracle, population, same_weights, train
+from problems import problem_of
+from support import batches, biased_model, decisions, mlp, oracle, population, same_weights, train
 
 ROWS, EVERYONE = population(4000, seed=1), population(40_000, seed=2)
 guarded = pytest.mark.parametrize("kind", [nf.GuidedAnnealing, nf.Rescaling])
@@ -135,3 +139,37 @@ def test_very_many_rows_are_repaired_from_a_pool_with_the_floor_on_all():
     assert new_gap == pytest.approx(result.after.gap)
     assert new_gap < gap / 2
     assert new_f1 >= 0.99 * f1
+
+
+@pytest.mark.parametrize("metric", ["equalized_odds", "equal_opportunity"])
+def test_a_gap_in_a_cell_too_small_to_search_by_is_not_called_noise(metric):
+    x, y, _ = ROWS
+    denied, group = torch.from_numpy(decisions(biased_model(), x)) == 0, torch.zeros_like(y)
+    group[(denied & (y == 1)).nonzero()[:19]] = group[(y == 0).nonzero()[:200]] = 1
+    result = nf.repair_model(biased_model(), [(x, y, group)], metric=metric)
+    assert not result.repaired
+    assert "may be real" in result.reason
+    assert "within sampling noise" not in result.reason
+
+
+def test_torchs_defaults_are_honoured_or_refused():
+    model, (x, y, group) = biased_model().double(), EVERYONE
+    data = [(x.double(), y, group)]
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert nf.repair_model(model, data, search=nf.GuidedAnnealing(steps=40)).repaired
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with torch.device("meta"), pytest.raises(ValueError, match="default device"):
+        nf.repair_model(model, data)
+
+
+@pytest.mark.parametrize("through_hooks", [False, True])
+def test_a_pool_of_rows_stands_for_each_cell_in_full(through_hooks, monkeypatch):
+    monkeypatch.setattr(focus, "POOL_ROWS", 5000)
+    problem = problem_of(model := biased_model(), EVERYONE, 4000, memory_gb=0 if through_hooks else 2)
+    with evaluating(model):
+        pool = Expedition(problem, None)._pool
+    assert (len(pool.weights) == 40_000) == through_hooks
+    sizes = pool.evaluator.cells.bincount(pool.weights).tolist()
+    assert sizes == pytest.approx((2 * EVERYONE[2] + EVERYONE[1]).bincount().tolist(), rel=1e-3)

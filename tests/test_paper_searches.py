@@ -9,28 +9,16 @@ from torch import nn
 
 import lightning_neufair as nf
 from lightning_neufair.evaluation.counter import MaskCounter
-from lightning_neufair.evaluation.evaluator import Evaluator
 from lightning_neufair.evaluation.incremental import IncrementalCounter, fastest_counter
-from lightning_neufair.repair import Repair
 from lightning_neufair.rows.modes import evaluating
-from lightning_neufair.search.base import Problem
 from lightning_neufair.search.cost import Judge
 from lightning_neufair.search.walk import Walk, temperature_for
-from lightning_neufair.settings import Settings
-from lightning_neufair.team import Team
 
+from problems import problem_of
 from support import INPUTS, batches, biased_model, logits_of, mlp, population, train
 
 ROWS = population(1000, seed=1, groups=3)
 PAIRS = population(1000, seed=1)
-
-
-def problem_of(model, rows=ROWS, **options):
-    settings = Settings(**options)
-    repair = Repair(settings.scorer(model), batches(rows), None, None, settings, Team())
-    with evaluating(model):
-        evaluator = Evaluator.build(repair.scorer, repair.layout, [repair.rows], settings.memory)
-    return Problem(evaluator, settings.criteria, repair.counts, 0.98, 0)
 
 
 @torch.no_grad()
@@ -81,7 +69,7 @@ def test_incremental_counts_equal_the_hooked_forward_pass_over_a_long_walk(build
     monkeypatch.setattr("lightning_neufair.evaluation.incremental.WORK_FOR_A_THREAD", 1)
     monkeypatch.setattr("lightning_neufair.evaluation.incremental.available_threads", lambda: 3)
     model = train(build(), steps=20)
-    evaluator = problem_of(model, layers=layers).evaluator
+    evaluator = problem_of(model, ROWS, layers=layers).evaluator
     with evaluating(model), fastest_counter(evaluator) as counter:
         assert isinstance(counter, IncrementalCounter)
     counter.block, counter.threaded = 96, build is with_batch_norm
@@ -102,7 +90,7 @@ def test_incremental_counts_equal_the_hooked_forward_pass_over_a_long_walk(build
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU6, nn.GELU])
 def test_other_models_are_not_taken_for_dense_chains(activation):
     model = train(mlp(9, 7, activation=activation), steps=20)
-    evaluator = problem_of(model).evaluator
+    evaluator = problem_of(model, ROWS).evaluator
     with evaluating(model), fastest_counter(evaluator) as counter:
         assert type(counter) is MaskCounter
         assert (

@@ -10,7 +10,7 @@ import torch
 
 from lightning_neufair.data import splits
 from lightning_neufair.data.dataset import Dataset
-from lightning_neufair.data.numbers import read_number
+from lightning_neufair.data.numbers import NumberReader, read_number
 from lightning_neufair.data.reading import read_table
 from lightning_neufair.data.recipe import FileFormat, Recipe
 from lightning_neufair.data.writing import write_table
@@ -289,3 +289,17 @@ def test_long_identifiers_pass_through_parquet():
     pyarrow.parquet.write_table(pyarrow.table({"id": [2**53 + 1, None], "n": [1, 2]}), "in.parquet")
     write_table(read_table(Path("in.parquet"), FileFormat(), []), Path("out.csv"))
     assert str(2**53 + 1) in Path("out.csv").read_text()
+
+
+@pytest.mark.parametrize("rows", [20, 400])
+def test_one_mistyped_cell_does_not_change_a_columns_decimal_mark(rows):
+    amounts = np.arange(rows) * 1001 + 20_000
+    grouped = pd.Series([f"{amount:,}" for amount in amounts])
+    table = pd.DataFrame({"income": grouped.mask(grouped.index == 3, "52,00"), "rate": "0.5"})
+    np.testing.assert_array_equal(
+        NumberReader(table, None).read("income", ""), np.where(table.index == 3, np.nan, amounts)
+    )
+    with pytest.raises(ValueError, match="decimal option"):
+        NumberReader(table[["income"]], None).read("income", "")
+    with_a_million = pd.DataFrame({"income": grouped.mask(grouped.index == 3, "1,200,000")})
+    assert NumberReader(with_a_million, None).read("income", "")[2:4].tolist() == [22_002, 1_200_000]

@@ -13,10 +13,12 @@ from lightning_neufair.result import RepairResult
 from lightning_neufair.tabular import MODEL_FILE, TableModel
 from lightning_neufair.tradeoff import Frontier
 
+BEST_EPOCH_FILE = "best-epoch.ckpt"
 UNREPAIRED_FILE = "unrepaired.ckpt"
 FINISHED = "report.json"
 FILES = (
     MODEL_FILE,
+    BEST_EPOCH_FILE,
     UNREPAIRED_FILE,
     FINISHED,
     "report.html",

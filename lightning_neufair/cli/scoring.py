@@ -12,7 +12,6 @@ from lightning_neufair.data.dataset import checksum
 from lightning_neufair.data.encoding import Inputs
 from lightning_neufair.data.reading import check_input, read_table
 from lightning_neufair.data.recipe import FileFormat
-from lightning_neufair.data.splits import TEST
 from lightning_neufair.data.writing import check_output, write_table
 from lightning_neufair.report.text import summary, wrap
 from lightning_neufair.report.words import action
@@ -64,8 +63,6 @@ def predict(options: PredictConfig) -> None:
 def _audit(model: TableModel, table: pd.DataFrame, inputs: Inputs, options: PredictConfig, digest: str) -> RepairResult:
     if lacking := model.lacks_for_audit(table):
         raise ValueError(f"That needs the columns {listing(lacking)}.")
-    same_file = digest == model.task.checksum and len(table) == len(model.task.parts)
-    result = model.audit_encoded(table, inputs, options, model.task.parts == TEST if same_file else None)
-    notes = ["This is the file that the model was trained on, so the report covers its test rows alone."] * same_file
+    result = model.audit_encoded(table, inputs, options)
     about = {"scored_data": f"{Path(options.input).name} (sha256 {digest})"}
-    return replace(result, notes=[*result.notes, *notes], provenance=result.provenance | about)
+    return replace(result, provenance=result.provenance | about)

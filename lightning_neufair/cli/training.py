@@ -37,9 +37,9 @@ def train(options: TrainConfig, folder: Path) -> None:
         print(overview(dataset), flush=True)
     untrained = Perceptron(dataset.task.encoding.width, options.model.hidden).eval()
     check_batch(settings.scorer(untrained), dataset.batches(VALIDATION)[0], settings)
-    regularizer, unrepaired = regularizer_options(options, dataset), folder / runs.UNREPAIRED_FILE
+    regularizer, best_epoch = regularizer_options(options, dataset), folder / runs.BEST_EPOCH_FILE
     try:
-        trained = fit(dataset, options.model, options.optimizer, regularizer, options.trainer, options.seed, unrepaired)
+        trained = fit(dataset, options.model, options.optimizer, regularizer, options.trainer, options.seed, best_epoch)
     except MisconfigurationException as error:
         raise ValueError(f"The trainer's options do not work: {error}") from error
     except SystemExit as stop:  # How Lightning passes on Ctrl-C.
@@ -51,7 +51,8 @@ def train(options: TrainConfig, folder: Path) -> None:
     # A search that fails or is interrupted must leave the training in a form that repair.py can take.
     prepared = prepare_repair(trained.model, dataset, search=search, **repair_options)
     start = TableModel(trained.model, dataset.task, described(prepared.run(None), dataset), trained.checkpoint)
-    start.save(unrepaired)
+    start.save(unrepaired := folder / runs.UNREPAIRED_FILE)
+    best_epoch.unlink()
     try:
         repair_and_write(prepared, search, start, dataset, options, folder)
     except (ValueError, OSError) as error:

@@ -18,7 +18,7 @@ from lightning_neufair.data.rows import Batch, Rows
 from lightning_neufair.data.task import Task
 from lightning_neufair.data.text import find_column, name_key
 
-FEWEST_ROWS = 100
+FEWEST_TABLE_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,10 @@ class Dataset:
         check_options(table, recipe)
         classes = Classes.find(table, recipe)
         labels, groups = classes.labels(table, recipe), Groups.read(table, recipe, all_present=True)
-        if (labelled := int((labels >= 0).sum())) < FEWEST_ROWS:
-            raise ValueError(f"The table has {labelled} rows with a target, and training needs at least {FEWEST_ROWS}.")
+        if (labelled := int((labels >= 0).sum())) < FEWEST_TABLE_ROWS:
+            raise ValueError(
+                f"The table has {labelled} rows with a target, and training needs at least {FEWEST_TABLE_ROWS}."
+            )
         if recipe.split is None:
             parts = splits.random_parts(labels, groups.codes, seed)
         else:

@@ -15,6 +15,7 @@ from lightning_neufair.data.text import tidy, value_key
 
 SAMPLE_ROWS = 2000
 MOSTLY = 0.9  # A column is of a kind if this share of its values is.
+SLIPS = 0.05  # The share of values like 52,000 that may be mistyped, as 52,00.
 MARKS = {None: None, "point": ".", "comma": ","}
 CURRENCY = "$€£¥₹"
 PARTS = re.compile(
@@ -83,8 +84,20 @@ class _Column:
 
     @cached_property
     def own_mark(self) -> str | None:
-        with_point, with_comma = np.isfinite(self.readings) @ np.array([*self.sample.values()])
-        return None if with_point == with_comma else ".,"[int(with_comma > with_point)]
+        """The decimal mark that this column shows by more than a slip of the keyboard."""
+        rows = np.array([*self.sample.values()])
+        # No slip gives a second mark, as in 1,200,000 or 1.200,50.
+        votes = rows * [rows.sum() if text.count(".") + text.count(",") > 1 else 1 for text in self.sample]
+        with_point, with_comma = np.isfinite(self.readings) @ votes
+        unclear = rows[self.unclear].sum()
+        if with_point == with_comma or abs(with_point - with_comma) < min(unclear, 1 + SLIPS * unclear):
+            return None
+        return ".,"[int(with_comma > with_point)]
+
+    @property
+    def unclear(self) -> np.ndarray:
+        """Which distinct values read as one number under one mark, and as another under the other."""
+        return np.abs(self.readings[0] - self.readings[1]) > 0
 
     @cached_property
     def is_numeric(self) -> bool:
@@ -155,8 +168,7 @@ class NumberReader:
             return mark
         if len(self.marks) == 1:
             return next(iter(self.marks))
-        with_point, with_comma = column.readings
-        unclear = list(compress(column.sample, np.abs(with_point - with_comma) > 0))
+        unclear = list(compress(column.sample, column.unclear))
         if unclear and (self.usual != "." or any("," in text for text in unclear)):
             raise ValueError(
                 f"In column {name!r}, {unclear[0]!r} could have a decimal mark or a thousands separator, and nothing "

@@ -13,7 +13,7 @@ from lightning_neufair.data.numbers import NumberReader
 from lightning_neufair.data.recipe import Recipe, as_list
 from lightning_neufair.data.text import Categories, find_column, name_key, value_key
 
-MAX_GROUPS = 100
+MAX_TABLE_GROUPS = 100
 MOST_NUMERIC_GROUPS = 12
 EVERYONE_ELSE = "*"
 
@@ -128,9 +128,9 @@ class Groups:
                     "dataset.groups=null compares them all."
                 )
             names = list(dict.fromkeys(by_key.get(value_key(group), group) for group in wanted))
-        if len(names) > MAX_GROUPS:
+        if len(names) > MAX_TABLE_GROUPS:
             raise ValueError(
-                f"{listing(columns)} gives {len(names):,} groups, and the limit is {MAX_GROUPS}. "
+                f"{listing(columns)} gives {len(names):,} groups, and the limit is {MAX_TABLE_GROUPS}. "
                 "Use dataset.groups, dataset.merge or dataset.cuts to get fewer."
             )
         codes = np.full(len(table), -1)

@@ -14,7 +14,7 @@ from lightning_neufair.data.recipe import FileFormat
 from lightning_neufair.data.text import Categories, name_key
 
 MOST_CATEGORIES = 100  # Inputs for one column. Rarer values set none.
-FEWEST_ROWS = 5  # For a category to get an input.
+FEWEST_CATEGORY_ROWS = 5  # For a category to get an input.
 MAX_INPUTS = 20_000
 CLIPPED_SHARE = 0.001
 LEAK_ACCURACY = 0.95
@@ -86,7 +86,7 @@ class Profile:
         values = Categories(column, none_is_missing=True)
         keys, sizes = [*values.keys, ""], np.append(values.sizes(), (values.codes < 0).sum())
         commonest = np.argsort(-sizes, kind="stable")[:MOST_CATEGORIES]
-        kept = sorted(keys[index] for index in commonest if sizes[index] >= FEWEST_ROWS)
+        kept = sorted(keys[index] for index in commonest if sizes[index] >= FEWEST_CATEGORY_ROWS)
         if (sizes > 0).sum() < 2 or not kept:
             self.descriptions[name] = "left out as constant or empty" if kept else "left out, with no common value"
             return None

@@ -25,6 +25,11 @@ def eagerly() -> AbstractContextManager[Any]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Run eagerly, in eval mode and without gradients, then restore every mode and random generator."""
+    if (default := torch.get_default_device()).type != "cpu":
+        raise ValueError(
+            f"torch's default device is {default}, and a repair does its counting on the CPU. Call "
+            "torch.set_default_device(None) first; the model may stay where it is."
+        )
     modes = {module: module.training for module in model.modules()}
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = list({parameter.device for parameter in model.parameters() if parameter.is_cuda})

@@ -1,1 +1,1 @@
-"""The searches. They see units and counts, and know neither layers nor Lightning."""
+"""The strategies and their objectives. They see units and counts, and know neither modules nor Lightning."""

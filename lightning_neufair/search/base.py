@@ -94,6 +94,7 @@ class Search(ABC):
 
     name: ClassVar[str]
     uses_extra_data: ClassVar[bool] = False
+    shifts_bias: ClassVar[bool] = False
     fewest_rows: ClassVar[int] = 1
     t: float
 

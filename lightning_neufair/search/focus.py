@@ -40,9 +40,13 @@ class Sample(NamedTuple):
 
     def pool(self, outlook: Outlook, generator: torch.Generator) -> "Sample":
         """Enough rows to place a mask roughly, where a pass over all would cost more than the steps between."""
-        if outlook.totals.sum() < 2 * POOL_ROWS:
+        everyone = self.evaluator
+        if outlook.totals.sum() < 2 * POOL_ROWS or not all(piece.separable for piece in everyone.pieces):
             return self
-        return self.thinned(outlook.influence_of(self.evaluator.cells), POOL_ROWS, generator)[0]
+        pool, _ = self.thinned(outlook.influence_of(everyone.cells), POOL_ROWS, generator)
+        # Rates are taken over the cells' true sizes, so each cell's weights must add up to that.
+        cells, sizes = pool.evaluator.cells, everyone.cells.bincount()
+        return pool._replace(weights=pool.weights * (sizes[cells] / cells.bincount(pool.weights)[cells]))
 
 
 def _blurred_labels(evaluator: Evaluator, margins: Tensor) -> Tensor:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_neufair.search.base import Candidate, Outcome, Problem, bounds
-from lightning_neufair.search.relaxation import STEPS_PER_FOCUS, Expedition, GuardedSearch, Relaxation
+from lightning_neufair.search.expedition import Expedition
+from lightning_neufair.search.guard import GuardedSearch
+from lightning_neufair.search.relaxation import STEPS_PER_FOCUS, Relaxation
 from lightning_neufair.search.screen import Screen
 
 DEFAULT_STEPS = 300

@@ -4,30 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_neufair.metrics import noise
 from lightning_neufair.metrics.counts import rate
-from lightning_neufair.metrics.criteria import Criteria
 from lightning_neufair.search.base import Problem
 
-FEWEST_ROWS = 20  # A rate over fewer rows is mostly noise, and is not chased.
-SIGNIFICANCE = 0.05
 DRAWS = 32
 NOISE = 1.8  # Standard errors by which a rate is disturbed. More than 1, since the search also fits the rows.
 SCORE_WORTH = 0.03  # Breaks ties between equally fair masks in favour of the held score.
-
-
-def within_noise(counts: np.ndarray, criteria: Criteria) -> str | None:
-    """Say so if these counts could come from a fair model."""
-    chance = noise.p_value(counts, criteria, FEWEST_ROWS)
-    if chance <= SIGNIFICANCE:
-        return None
-    small = (criteria.selected_and_totals(counts)[1] < FEWEST_ROWS).any()
-    caveat = f", without rates over fewer than {FEWEST_ROWS} rows" if small else ""
-    return (
-        f"its gap of {100 * criteria.gap(counts):.1f} points on {counts.sum():,} searched rows is within sampling "
-        f"noise (p = {chance:.2f}{caveat}), so a repair would fit that noise. More rows may show a real gap; "
-        "guard=False searches anyway"
-    )
 
 
 class Outlook:
@@ -58,7 +40,7 @@ class Outlook:
 
     def influence_of(self, cells: Tensor) -> Tensor:
         """How far the decision of one row in each of these cells moves the objective."""
-        return torch.cat([self._influence.flatten(), torch.zeros(1)])[cells]
+        return torch.nn.functional.pad(self._influence.flatten(), (0, 1))[cells]
 
     def expected_gap(self, tally: Tensor) -> Tensor:
         """The mean gap when each rate is disturbed by its sampling error, so that uncertain rates pull less."""

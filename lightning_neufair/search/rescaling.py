@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from lightning_neufair.search.base import Outcome, Problem
-from lightning_neufair.search.relaxation import STEPS_PER_FOCUS, Expedition, GuardedSearch, Relaxation
+from lightning_neufair.search.expedition import Expedition
+from lightning_neufair.search.guard import GuardedSearch
+from lightning_neufair.search.relaxation import STEPS_PER_FOCUS, Relaxation
 
 DEFAULT_STEPS = 240
 HIGHEST_SCALE = 4.0
@@ -24,6 +26,7 @@ class Rescaling(GuardedSearch):
     """
 
     name: ClassVar[str] = "rescale"
+    shifts_bias: ClassVar[bool] = True
     t: float = 0.98
     steps: int | None = None
     time_limit: float | None = None

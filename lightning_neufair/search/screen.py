@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_neufair.search.relaxation import Expedition
+from lightning_neufair.search.expedition import Expedition
 
 PAIRS = 2000
 SHORTLIST = 300
