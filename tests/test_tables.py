@@ -303,3 +303,45 @@ def test_one_mistyped_cell_does_not_change_a_columns_decimal_mark(rows):
         NumberReader(table[["income"]], None).read("income", "")
     with_a_million = pd.DataFrame({"income": grouped.mask(grouped.index == 3, "1,200,000")})
     assert NumberReader(with_a_million, None).read("income", "")[2:4].tolist() == [22_002, 1_200_000]
+
+
+@pytest.mark.parametrize("copied", [TABLE, TABLE[TABLE["approved"] == "yes"].head(30)], ids=["all", "oversampled"])
+def test_copied_rows_stay_in_one_part_of_the_split(copied):
+    table = pd.concat([TABLE, copied.assign(customer_id=copied["customer_id"] + 400)], ignore_index=True)
+    task = build(table).task
+    assert pd.Series(task.parts).groupby(table["annual_income"]).nunique().max() == 1
+    assert np.bincount(task.parts) / len(table) == pytest.approx([0.6, 0.2, 0.2], abs=0.03)
+    assert task.warnings[-1].startswith(f"{len(copied)} rows are copies")
+
+
+def test_a_common_case_is_shared_out_among_the_parts():
+    task = build(pd.concat([TABLE, TABLE, *[TABLE.head(1)] * 300])).task
+    assert np.bincount(task.parts[800:]) / 300 == pytest.approx([0.6, 0.2, 0.2], abs=0.06)
+
+
+def test_a_given_split_that_separates_copies_is_obeyed_with_a_warning():
+    parts = np.repeat(["train", "validation", "test"], [300, 100, 100])
+    task = build(pd.concat([TABLE, TABLE.head(100)]).assign(part=parts), split="part").task
+    assert np.bincount(task.parts).tolist() == [300, 100, 100]
+    assert task.warnings[-1].startswith("100 of the 100 test rows are copies")
+
+
+@pytest.mark.parametrize("positives", [0.5, 0.02])
+@pytest.mark.parametrize("values", [3, 20, 150])
+def test_rows_that_are_alike_by_chance_are_not_copies(values, positives):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.integers(values, size=(5000, 2)), columns=["visits", "debts"])
+    chances = 2 * positives * table["visits"] / values
+    table = table.assign(sex=rng.choice(["f", "m"], 5000), approved=np.where(rng.random(5000) < chances, "yes", "no"))
+    assert not build(table).task.warnings
+
+
+def test_a_group_whose_code_reads_as_missing_is_pointed_out_and_can_be_named():
+    table = TABLE.assign(race=np.resize(["W", "B", "NA", "W", ""], 400))
+    assert "'dataset.merge={race:{its_name:[NA]}}'" in build(table, protected="race").notes[1]
+    dataset = build(table, protected="race", merge={"race": {"native": ["NA"]}})
+    assert dataset.rows.group_names == ["B", "native", "W"]
+    assert (dataset.rows.groups + 1).bincount().tolist() == [80, 80, 80, 160]
+    assert len(dataset.notes) == 1
+    with pytest.raises(ValueError, match="reads as a missing value"):
+        build(table, protected="race", merge={"race": {"NA": ["NA"]}})

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_neufair.checks import listing
-from lightning_neufair.data import meps, sources, splits
+from lightning_neufair.data import copies, meps, sources, splits
 from lightning_neufair.data.outcomes import Classes, Groups, check_options
 from lightning_neufair.data.profiling import Profile
 from lightning_neufair.data.reading import check_input, read_table
@@ -47,21 +47,32 @@ class Dataset:
             parts = splits.random_parts(labels, groups.codes, seed)
         else:
             parts = splits.given_parts(table[find_column(table.columns, recipe.split, "dataset.split")], labels)
-        _check_parts(parts, labels, groups, classes)
 
         roles = _roles(table, recipe)
         categorical = [find_column(table.columns, name, "dataset.categorical") for name in as_list(recipe.categorical)]
-        training = parts == splits.TRAIN
         features = table.drop(columns=list(roles))
-        profile = Profile(
-            features[training], labels[training], [name for name in categorical if name not in roles], recipe
-        )
+
+        def encoded(parts: np.ndarray) -> tuple[Profile, Rows, list[str], np.ndarray]:
+            _check_parts(parts, labels, groups, classes)
+            training = parts == splits.TRAIN
+            profile = Profile(
+                features[training], labels[training], [name for name in categorical if name not in roles], recipe
+            )
+            rows, notes = Rows.encode(table, profile.encoding, recipe, labels, groups)
+            return profile, rows, notes, rows.inputs.hashes()
+
+        profile, rows, notes, hashes = encoded(parts)
+        originals = copies.originals(hashes, labels)
+        # The papers' datasets keep the papers' plain random split.
+        if originals is not None and recipe.split is None and recipe.path is not None:
+            parts = splits.random_parts_keeping_together(originals, labels, groups.codes, seed)
+            profile, rows, notes, hashes = encoded(parts)
+        warnings = profile.warnings + ([] if originals is None else [copies.warning(originals, parts)])
+
         descriptions = {name: (roles | profile.descriptions)[name] for name in table.columns}
-        rows, notes = Rows.encode(table, profile.encoding, recipe, labels, groups)
-        hashes = rows.inputs.hashes()
-        seen = np.unique(hashes[training | (parts == splits.VALIDATION)])
+        seen = np.unique(hashes[np.isin(parts, (splits.TRAIN, splits.VALIDATION))])
         overlap = float(pd.Series(hashes[parts == splits.TEST]).isin(seen).mean())
-        task = Task(recipe, profile.encoding, classes, parts, checksum(paths), profile.warnings, seen, overlap)
+        task = Task(recipe, profile.encoding, classes, parts, checksum(paths), warnings, seen, overlap)
         return cls(task, rows, descriptions, notes)
 
     @classmethod

@@ -12,7 +12,7 @@ from lightning_neufair.checks import listing
 from lightning_neufair.data import dates
 from lightning_neufair.data.numbers import CURRENCY, NumberReader, is_native
 from lightning_neufair.data.recipe import FileFormat
-from lightning_neufair.data.text import Categories, find_column, value_key
+from lightning_neufair.data.text import MISSING_INPUT, Categories, find_column, value_key
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Encoding:
                 dense[:, position + 1] = np.isnan(values)
             position += 1 + quantity.flags_missing
         for index, category in enumerate(self.categories):
-            values_seen = Categories(found[category.name], none_is_missing=True)
+            values_seen = Categories(found[category.name], MISSING_INPUT)
             slots = category.slots(values_seen)
             notes += _category_notes(category, values_seen)
             hot[:, index] = np.where(slots < 0, self.width, position + slots)

@@ -11,11 +11,12 @@ from lightning_neufair.checks import listing, suggest
 from lightning_neufair.data.encoding import unreadable
 from lightning_neufair.data.numbers import NumberReader
 from lightning_neufair.data.recipe import Recipe, as_list
-from lightning_neufair.data.text import Categories, find_column, name_key, value_key
+from lightning_neufair.data.text import MISSING, Categories, find_column, name_key, value_key
 
 MAX_TABLE_GROUPS = 100
 MOST_NUMERIC_GROUPS = 12
 EVERYONE_ELSE = "*"
+AS_SPELLED: frozenset[str] = frozenset()  # No spelling stands for a missing value.
 
 
 def _for_column(option: Any, name: Any) -> Any:
@@ -23,11 +24,11 @@ def _for_column(option: Any, name: Any) -> Any:
 
 
 def _categories(table: pd.DataFrame, name: Any, recipe: Recipe) -> Categories:
-    """The column's values, merged as the recipe says."""
-    values = Categories(table[name])
+    """The column's values, merged as the recipe says. A spelling that a merge names, such as NA, is not missing."""
     if not (merge := _for_column(recipe.merge or {}, name)):
-        return values
-    merged = {value_key(old): str(new) for new, members in merge.items() for old in as_list(members)}
+        return Categories(table[name])
+    merged = {value_key(old, AS_SPELLED): str(new) for new, members in merge.items() for old in as_list(members)}
+    values = Categories(table[name], MISSING - merged.keys())
     names = [
         merged.get(key, merged.get(EVERYONE_ELSE, old)) for key, old in zip(values.keys, values.names, strict=True)
     ]
@@ -41,7 +42,9 @@ def check_options(table: pd.DataFrame, recipe: Recipe) -> None:
     ):
         raise TypeError("dataset.merge must look like {race:{White:[White],other:'*'}}.")
     for name, merge in (recipe.merge or {}).items():
-        values = Categories(table[find_column(table.columns, name, "dataset.merge")])
+        values = Categories(table[find_column(table.columns, name, "dataset.merge")], AS_SPELLED)
+        if unnamed := [new for new in merge if not value_key(new)]:
+            raise ValueError(f"dataset.merge's new name {unnamed[0]!r} reads as a missing value. Choose another.")
         for member in (member for members in merge.values() for member in as_list(members)):
             if member != EVERYONE_ELSE:
                 _place(values, member, f"dataset.merge for {name!r}")
@@ -57,9 +60,9 @@ def check_options(table: pd.DataFrame, recipe: Recipe) -> None:
 
 
 def _place(values: Categories, value: Any, role: str) -> int:
-    if value_key(value) not in values.keys:
+    if (key := value_key(value, AS_SPELLED)) not in values.keys:
         raise ValueError(f"{role} has {value!r}, which no row has. {suggest(value, values.names)}")
-    return values.keys.index(value_key(value))
+    return values.keys.index(key)
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,7 @@ class Groups:
     names: list[str]  # Of the compared groups.
     codes: np.ndarray  # Each row's group, or -1 if it counts toward F1 only.
     without_group: int  # Rows whose protected value is missing.
+    maybe_codes: dict[str, str]  # By column, a spelling that was taken as missing and could name a group.
 
     @classmethod
     def read(cls, table: pd.DataFrame, recipe: Recipe, *, all_present: bool) -> "Groups":
@@ -136,7 +140,13 @@ class Groups:
         codes = np.full(len(table), -1)
         places = {name: place for place, name in enumerate(names)}
         codes[known] = np.array([places.get(name, -1) for name in present], dtype=int)[inverse]
-        return cls(names, codes, int((~known).sum()))
+        spellings = (
+            (name, Categories(table[name][each < 0], AS_SPELLED))
+            for name, (_, each) in zip(columns, parts, strict=True)
+        )
+        words = {name: code for name, found in spellings for code in found.names if code.isalpha()}
+        maybe_codes = {name: code for name, code in words.items() if not numbers.is_numeric(name)}
+        return cls(names, codes, int((~known).sum()), maybe_codes)
 
 
 def _protected_values(

@@ -11,7 +11,7 @@ from lightning_neufair.data import dates
 from lightning_neufair.data.encoding import Category, Encoding, Quantity
 from lightning_neufair.data.numbers import NumberReader
 from lightning_neufair.data.recipe import FileFormat
-from lightning_neufair.data.text import Categories, name_key
+from lightning_neufair.data.text import MISSING_INPUT, Categories, name_key
 
 MOST_CATEGORIES = 100  # Inputs for one column. Rarer values set none.
 FEWEST_CATEGORY_ROWS = 5  # For a category to get an input.
@@ -83,7 +83,7 @@ class Profile:
         return Quantity(name, is_date, spelling, float(low), float(high), mean, scale, bool(missing.any()))
 
     def _category(self, name: str, column: pd.Series) -> Category | None:
-        values = Categories(column, none_is_missing=True)
+        values = Categories(column, MISSING_INPUT)
         keys, sizes = [*values.keys, ""], np.append(values.sizes(), (values.codes < 0).sum())
         commonest = np.argsort(-sizes, kind="stable")[:MOST_CATEGORIES]
         kept = sorted(keys[index] for index in commonest if sizes[index] >= FEWEST_CATEGORY_ROWS)

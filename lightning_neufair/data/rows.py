@@ -63,4 +63,9 @@ def incomplete_rows(labels: np.ndarray, groups: Groups) -> list[str]:
         notes.append(
             f"{groups.without_group:,} rows have no protected value. They count toward F1, and toward no group."
         )
+    notes += [
+        f"{code!r} in {name!r} was taken as missing. If it is a group, train with "
+        f"'dataset.merge={{{name}:{{its_name:[{code}]}}}}'."
+        for name, code in groups.maybe_codes.items()
+    ]
     return notes

@@ -29,6 +29,13 @@ def random_parts(labels: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarra
     return parts
 
 
+def random_parts_keeping_together(
+    originals: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int
+) -> np.ndarray:
+    """Split the original rows, and give each copy its original's part."""
+    return random_parts(np.where(originals == np.arange(len(labels)), labels, -1), groups, seed)[originals]
+
+
 def given_parts(column: pd.Series, labels: np.ndarray) -> np.ndarray:
     values = Categories(column)
     strays = [name for key, name in zip(values.keys, values.names, strict=True) if key not in SPELLINGS]

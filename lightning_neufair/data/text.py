@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import pandas as pd
 
 from lightning_neufair.checks import suggest
 
-MISSING = {"", "?", "-", "--", "na", "n/a", "n.a", "nan", "nat", "null", "<na>"}
+MISSING = frozenset({"", "?", "-", "--", "na", "n/a", "n.a", "nan", "nat", "null", "<na>"})
+MISSING_INPUT = MISSING | {"none"}  # As pandas reads it, so that a DataFrame scores as its file does.
 SPREADSHEET_ERROR = re.compile(r"#(n/a|div/0!|value!|ref!|name\?|num!|null!)")
 TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---", "\0\u200b\ufeff")
 
@@ -25,10 +26,10 @@ def value_name(value: Any) -> str:
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", tidy(value))
 
 
-def value_key(value: Any) -> str:
+def value_key(value: Any, missing: Set[str] = MISSING) -> str:
     """What spellings of one value share. A missing value gives ""."""
     key = value_name(value).casefold().removesuffix(".")
-    return "" if value is None or key in MISSING or SPREADSHEET_ERROR.fullmatch(key) else key
+    return "" if value is None or key in missing or SPREADSHEET_ERROR.fullmatch(key) else key
 
 
 def name_key(name: Any) -> str:
@@ -51,13 +52,11 @@ def find_column(columns: Iterable[Any], name: Any, role: str) -> Any:
 class Categories:
     """A column's distinct values, in the order of their keys, and each row's code. Missing is -1."""
 
-    def __init__(self, column: pd.Series, none_is_missing: bool = False) -> None:
+    def __init__(self, column: pd.Series, missing: Set[str] = MISSING) -> None:
         # A cell may be a list, which cannot be hashed.
         codes, spellings = pd.factorize(column.astype("str") if column.dtype == object else column)
         spellings = spellings.tolist()
-        keys = [value_key(spelling) for spelling in spellings]
-        if none_is_missing:  # As pandas reads it, so that a DataFrame scores as its file does.
-            keys = ["" if key == "none" else key for key in keys]
+        keys = [value_key(spelling, missing) for spelling in spellings]
         self.keys = sorted(set(keys) - {""})
         places = {key: place for place, key in enumerate(self.keys)}
         self.codes: np.ndarray = np.array([*(places.get(key, -1) for key in keys), -1])[codes]
