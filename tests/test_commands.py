@@ -11,6 +11,8 @@ from fairlearn.metrics import equalized_odds_difference
 from sklearn.metrics import f1_score
 
 import lightning_neufair as nf
+from lightning_neufair.cli.help import help_text
+from lightning_neufair.cli.main import INSTALLED_CONFIGS
 from lightning_neufair.training.classifier import Classifier
 
 from support import LOANS, ROOT, loans, python, same_weights
@@ -54,6 +56,13 @@ def test_help_imports_no_torch():
         done = python("-X", "importtime", ROOT / script, "--help")
         assert "search" in done.stdout
         assert " torch" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["train", "repair", "predict"])
+def test_the_quick_help_is_the_one_that_hydra_prints(name, command, capsys):
+    with pytest.raises(SystemExit):
+        command(name, "--help", "hydra.verbose=false")
+    assert capsys.readouterr().out == command(name, "--help") == help_text(INSTALLED_CONFIGS, name) + "\n"
 
 
 @pytest.mark.skipif("NEUFAIR_DATA" not in os.environ, reason="needs the benchmark files")

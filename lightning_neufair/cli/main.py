@@ -16,6 +16,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from lightning_neufair.cli import config
+from lightning_neufair.cli.help import help_text
 
 INSTALLED_CONFIGS = "pkg://lightning_neufair.conf"
 
@@ -33,6 +34,9 @@ def predict(configs: str = INSTALLED_CONFIGS) -> None:
 
 
 def _launch(configs: str, name: str, job: Callable[[DictConfig], None]) -> None:
+    if sys.argv[1:] in (["--help"], ["-h"]):
+        print(help_text(configs, name))
+        return
     sys.argv[1:] = map(_quoted_if_need_be, sys.argv[1:])
     hydra.main(configs, name, version_base="1.3")(job)()
 
