@@ -112,11 +112,11 @@ def main():
     parser.add_argument("--quick", action="store_true", help="two seeds, 5,000 steps, and a smaller Table 7")
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
     parser.add_argument("--seeds", type=int)
-    parser.add_argument("--steps", type=int, help="for sa and rw; 50,000, or half their own default")
+    parser.add_argument("--steps", type=int, help="for sa and rw; 100,000, which is their own default")
     parser.add_argument("--jobs", type=int, default=-1, help="processes, each on one core")
     parser.add_argument("--out", type=Path, default=Path("runs/study"))
     options = parser.parse_args()
-    seeds, steps, most = (2, 5000, 7) if options.quick else (10, 50_000, 9)
+    seeds, steps, most = (2, 5000, 7) if options.quick else (10, 100_000, 9)
     seeds, steps = options.seeds or seeds, options.steps or steps
     folder = options.out / f"{steps}-steps"
     folder.mkdir(parents=True, exist_ok=True)

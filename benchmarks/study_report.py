@@ -85,9 +85,9 @@ def _progress(cases, method, title):
         for case in seeds:
             history = [(0, case["unrepaired"]["validation"]["gap"]), *case[method]["history"]]
             steps, gaps = np.array([*history, (case[method]["steps"], history[-1][1])]).T
-            axes.step(steps + 1, 100 * gaps, where="post", linewidth=1)
+            axes.step(steps + 1, 100 * gaps, "o-", where="post", linewidth=1, markersize=4, markevery=[0])
         axes.set_ylim(bottom=0)
-    figure.suptitle(f"{title}, a line for each seed")
+    figure.suptitle(f"{title}, a line for each seed from a dot at its unrepaired gap")
     figure.supxlabel("Step")
     figure.supylabel("Best mask's validation gap (points)")
     return figure
