@@ -9,8 +9,7 @@ import time
 from pathlib import Path
 
 import duckdb
-
-from common import markdown
+from tabulate import tabulate  # Not `common`: a child's peak memory starts from this process's.
 
 TABLE = [
     "dataset=table",
@@ -71,7 +70,7 @@ def main():
                 ["repair"],
                 ["repair", "search=sa", "search.p=3.0"],
             ]
-        print(markdown([timed(folder, *command) for command in commands], ["", "Seconds", "Peak memory (GB)"]))
+        print(tabulate([timed(folder, *command) for command in commands], ["", "Seconds", "Peak GB"], "github"))
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def predictions():
     for rows, repeats in [(1, 20), (1000, 5), (200_000, 1)]:
         read = partial(pd.read_csv, "table.csv", nrows=rows)
         spent = seconds(partial(model.predict, read()), repeats)
-        yield f"`TableModel.predict`, {rows:,} rows of 50 columns", spent, "reading them", seconds(read, repeats)
+        yield f"`TableModel.predict`, {rows:,} by 50", spent, "reading them", seconds(read, repeats)
 
 
 def main():
