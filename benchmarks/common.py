@@ -8,6 +8,7 @@ from pathlib import Path
 import hydra
 import numpy as np
 import torch
+from joblib import Parallel, delayed
 from scipy import stats
 from tabulate import tabulate
 
@@ -35,6 +36,16 @@ BENCHMARKS = {
 def quiet():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+
+
+def in_parallel(calls, processes):
+    """Each call's result. A call has one thread, so its figures do not depend on the number of processes."""
+    return Parallel(processes)(map(delayed(_on_one_thread), calls))
+
+
+def _on_one_thread(call):
+    torch.set_num_threads(1)
+    return call()
 
 
 def prepare(overrides, seed):

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from fairret.loss import NormLoss
 from fairret.statistic import PositiveRate, TruePositiveRate
-from joblib import Parallel, delayed
 from torch import nn
 
 from lightning_neufair.cli.repairing import prepare_repair
@@ -17,7 +16,7 @@ from lightning_neufair.data.splits import TEST, TRAIN, VALIDATION
 from lightning_neufair.training.classifier import Classifier
 
 import peers
-from common import figures_of, markdown, mean, prepare, rows_of, train
+from common import figures_of, in_parallel, markdown, mean, prepare, rows_of, train
 
 TASKS = {
     "adult": ["dataset=adult", "metric=demographic_parity"],
@@ -52,7 +51,6 @@ def fairret_step(metric, favorable):
 
 
 def one_case(task, seed):
-    torch.set_num_threads(1)
     options, dataset = prepare(TASKS[task], seed)
     metric, favorable = options.metric, dataset.task.classes.favorable
     training, validation, test = (rows_of(dataset, part) for part in (TRAIN, VALIDATION, TEST))
@@ -94,7 +92,8 @@ def main():
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--jobs", type=int, default=-1)
     options = parser.parse_args()
-    results = Parallel(options.jobs)(delayed(one_case)(task, seed) for seed in range(options.seeds) for task in TASKS)
+    calls = [partial(one_case, task, seed) for seed in range(options.seeds) for task in TASKS]
+    results = in_parallel(calls, options.jobs)
     by_task = {task: results[index :: len(TASKS)] for index, task in enumerate(TASKS)}
     names = [
         "unmodified",

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from joblib import Parallel, delayed
 
 import lightning_neufair as nf
 from lightning_neufair.data.splits import TEST, TRAIN, VALIDATION
@@ -19,7 +18,7 @@ from lightning_neufair.files import write_text
 
 import peers
 import study_report
-from common import BENCHMARKS, figures_of, prepare, rows_of, train
+from common import BENCHMARKS, figures_of, in_parallel, prepare, rows_of, train
 from study_report import WITH_TRAINING
 
 FLOOR = 0.98
@@ -101,7 +100,6 @@ def brute_force(seed, most):
 
 def saved(path, job, *arguments):
     if not path.exists():
-        torch.set_num_threads(1)
         write_text(path, json.dumps(job(*arguments)))
         print("finished", path.stem, flush=True)
     return json.loads(path.read_text())
@@ -124,9 +122,9 @@ def main():
         prepare(BENCHMARKS[name], 0)
 
     keys = [(name, seed) for seed in range(seeds) for name in options.only]
-    jobs = [delayed(saved)(options.out / f"brute-force-{most}.json", brute_force, 0, most)]
-    jobs += [delayed(saved)(folder / f"{name}-{seed}.json", one_case, name, seed, steps) for name, seed in keys]
-    brute, *results = Parallel(options.jobs)(jobs)
+    calls = [partial(saved, options.out / f"brute-force-{most}.json", brute_force, 0, most)]
+    calls += [partial(saved, folder / f"{name}-{seed}.json", one_case, name, seed, steps) for name, seed in keys]
+    brute, *results = in_parallel(calls, options.jobs)
     cases = {name: results[index :: len(options.only)] for index, name in enumerate(options.only)}
     text = "\n\n".join(f"### {title}\n\n{table}" for title, table in study_report.tables(cases, brute))
     write_text(folder / "tables.md", text + "\n")

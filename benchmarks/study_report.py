@@ -63,7 +63,7 @@ def tables(cases, brute):
             method,
             f"{each['steps']:,}",
             *(f"{100 * gap:.3f}" for gap in (each["before"], each["validation"]["gap"])),
-            f"{each['seconds']:.0f}",
+            f"{each['seconds']:.1f}",
         ]
         for method, each in brute.items()
     ]
