@@ -24,6 +24,10 @@ def tables(cases, brute):
     def kept(method, figure):
         return column(method, figure) / column("unrepaired", figure)
 
+    def behind(peer):
+        differences = column(peer, "gap") - column(DEFAULT, "gap")
+        return [*differences, differences.mean(axis=0)]
+
     def as_in_paper(method, parts):
         columns = [(column(method, figure, rows), style) for rows in parts for figure, style in STYLES.items()]
         lines = [[name, *(mean(each[index], *style) for each, style in columns)] for index, name in enumerate(cases)]
@@ -51,8 +55,8 @@ def tables(cases, brute):
     for figure, title in {"f1": "F1", "accuracy": "accuracy"}.items():
         lines = [[method, *(f"{share:.3f}" for share in kept(method, figure).mean(axis=1))] for method in METHODS]
         yield f"Share of test {title} kept", markdown(lines, ["", *cases])
-    lines = by_benchmark(PEERS, lambda peer: column(peer, "gap") - column(DEFAULT, "gap"), 1, 100)
-    yield f"A peer's test gap minus that of {DEFAULT}, paired by seed", markdown(lines, ["", *cases])
+    lines = by_benchmark(PEERS, behind, 1, 100)
+    yield f"A peer's test gap minus that of {DEFAULT}, paired by seed", markdown(lines, ["", *cases, "All"])
 
     yield "Table 3: unrepaired", as_in_paper("unrepaired", ["validation", "test"])
     yield "Table 4: annealing", as_in_paper("sa", ["validation", "test"])

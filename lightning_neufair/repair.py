@@ -73,7 +73,7 @@ def repair_model(
         scores: "logits" or "probabilities". If None they are logits, and refused if they all lie in [0, 1].
         threshold: The probability above which the decision is 1.
         memory_gb: The budget for each of: a loader's batches, cached activations, and a backward pass.
-        seed: One seed gives one mask, unless the search has a time limit.
+        seed: One seed gives one mask on one machine and number of threads, unless the search has a time limit.
     """
     settings = Settings(step, search, metric, favorable, hold, groups, layers, scores, threshold, memory_gb, seed)
     with without_repair(model, restore=False) as undone:
