@@ -11,12 +11,16 @@ def listing(values: Iterable[object], most: int = 12) -> str:
     return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
 
 
-def suggest(wanted: object, known: Collection[object]) -> str:
-    """Return a sentence with the near matches of `wanted`, or else with what there is."""
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def suggest(wanted: object, known: Collection[object], otherwise: str = "") -> str:
+    """Return a sentence with the near matches of `wanted`; failing that, `otherwise` or what there is."""
     by_text = {str(value).casefold(): value for value in known}
     if near := difflib.get_close_matches(str(wanted).casefold(), by_text):
         return f"Did you mean {' or '.join(repr(by_text[text]) for text in near)}?"
-    return f"Choose from {listing(known)}."
+    return otherwise or f"Choose from {listing(known)}."
 
 
 def check_choice(name: str, value: object, allowed: Collection[object]) -> None:

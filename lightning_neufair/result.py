@@ -1,5 +1,6 @@
 """What a repair did, and what it achieved."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,8 +55,11 @@ class RepairResult:
         return render(self)
 
     def save_report(self, path: PathLike = "report.html") -> None:
-        """Write the report as one self-contained HTML file."""
-        write_text(path, self.to_html())
+        """Write the report as one self-contained HTML file, or as JSON if the name ends in .json."""
+        if str(path).lower().endswith(".json"):
+            write_text(path, json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
+        else:
+            write_text(path, self.to_html())
 
     def to_record(self) -> dict[str, Any]:
         """The result as tensors and built-in values, as a checkpoint stores it."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
+from inspect import signature
 from typing import Any
 
 from torch import nn
 
-from lightning_neufair.checks import check_number
+from lightning_neufair.checks import check_number, suggest
 from lightning_neufair.metrics.criteria import Criteria
 from lightning_neufair.rows.columns import group_key
 from lightning_neufair.rows.modes import uncompiled
@@ -32,7 +33,12 @@ class Settings:
         threshold: float = 0.5,
         memory_gb: float = 2.0,
         seed: int = 0,
+        **unknown: Any,
     ) -> None:
+        for name, value in unknown.items():
+            if name in GuidedAnnealing.__dataclass_fields__:
+                raise TypeError(f"{name} is a setting of the search: pass search=GuidedAnnealing({name}={value!r}).")
+            raise TypeError(f"There is no keyword {name!r}. {suggest(name, [*signature(Settings).parameters][:-1])}")
         if step is not None and not callable(step):
             raise TypeError(f"step must be a function (model, batch) -> (scores, labels, groups), not {step!r}.")
         if search is not None and not isinstance(search, Search):

@@ -9,7 +9,8 @@ from torch import nn
 
 from lightning_neufair.masking.mask import without_repair
 from lightning_neufair.repair import Data, Repair
-from lightning_neufair.report.words import decimal, points
+from lightning_neufair.report.text import wrap
+from lightning_neufair.report.words import decimal, points, pooling
 from lightning_neufair.result import RepairResult
 from lightning_neufair.settings import Settings
 from lightning_neufair.team import Team
@@ -61,7 +62,8 @@ class Frontier:
             dropped = str(result.mask.num_dropped) if result.repaired else "left alone"
             lines.append([f"{t:g}", points(result.after.gap), decimal(result.after.held), dropped])
         headers = ["t", "gap (points)", first.searched.criteria.held_title, "units dropped"]
-        return f"On the validation rows, which were searched:\n{tabulate(lines, headers, disable_numparse=True)}"
+        table = tabulate(lines, headers, disable_numparse=True)
+        return "\n".join(["On the validation rows, which were searched:", table, *map(wrap, pooling(first))])
 
     def plot(self) -> "Figure":
         from lightning_neufair.report.plots import frontier_plot  # Loads the plotting library.

@@ -152,6 +152,7 @@ def test_a_regulariser_lowers_the_gap_and_says_which_epoch_was_kept(command):
         ("train", ["trainer.accelerator=abacus"], "abacus"),
         ("train", ["regularizer=moments", "regularizer.orders=[0]"], "orders"),
         ("train", ["dataset=table"], "dataset.path="),
+        ("train", ["dataset.path=loans.csv", "dataset.target=approved"], "Add dataset=table"),
         ("train", ["-m", "trainer.devices=2", "seed=0,1"], "trainer.devices=1"),
         ("repair", [], "no finished run"),
         ("repair", ["run=nowhere"], "finished run"),
@@ -214,7 +215,7 @@ def test_scoring_rows_without_outcomes(command, run):
     printed = " ".join(command("predict", f"run={run}", "input=new.csv", "output=scored.xlsx").split())
     assert "no fairness report" in printed
     assert pd.read_excel("scored.xlsx", engine="calamine")["neufair_score"].between(0, 1).all()
-    assert "5 rows have a value that training did not see ('Mars')" in printed
+    assert "5 rows with a value that training did not see ('Mars')" in printed
     assert "age: 5 missing" in printed
 
 

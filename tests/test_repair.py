@@ -283,3 +283,16 @@ def test_repairs_do_not_stack():
     assert "already dropped" in nf.repair_model(copied, batches(ROWS), search=nf.SingleNeuron()).notes[0]
     second.mask.undo(model)
     assert same_weights(model, biased_model())
+
+
+def test_a_dataset_in_place_of_a_loader_is_named_as_the_cause():
+    with pytest.raises(TypeError, match="Wrap a Dataset in a DataLoader"):
+        nf.repair_model(biased_model(), TensorDataset(*ROWS))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "remedy"), [({"t": 0.99}, r"search=GuidedAnnealing\(t=0.99\)"), ({"metrik": ""}, "mean 'metric'")]
+)
+def test_an_unknown_keyword_gets_its_remedy(keywords, remedy):
+    with pytest.raises(TypeError, match=remedy):
+        nf.NeuFairRepair(**keywords)

@@ -151,3 +151,31 @@ def test_a_held_score_that_misses_its_floor_on_new_rows_is_pointed_out(lost, poi
     kept = f"keep only {2 * (500 - lost) / (1000 - lost):.1%} of their F1"
     for text in (" ".join(str(result).split()), result.to_html(), str(result.to_dict()["cautions"])):
         assert (kept in text) == pointed_out
+
+
+def test_a_group_that_is_worse_off_is_told_by_how_much():
+    model, (x, y, group) = biased_model(), UNSEEN
+    before = decisions(model, x) == 0
+    result = nf.repair_model(model, [ROWS], search=SEARCH, holdout=[UNSEEN], favorable=0)
+    after, loser = decisions(model, x) == 0, (group == result.holdout.worse_off[0]).numpy()
+    falls = [(before[rows].mean(), after[rows].mean()) for rows in (loser, loser & (y == 0).numpy())]
+    old, new = max(falls, key=lambda fall: fall[0] - fall[1])
+    assert f"from {old:.1%} to {new:.1%}" in " ".join(result.to_dict()["cautions"])
+
+
+def test_validation_rows_that_miss_a_pooled_floor_are_explained():
+    options = {"search": nf.GuidedAnnealing(steps=60, t=1), "extra_data": [UNSEEN]}
+    explained = set()
+    for seed in range(6):
+        result = nf.repair_model(biased_model(), [population(150, seed=seed)], **options)
+        missed = result.repaired and (result.after.f1 < result.before.f1 or result.after.gap >= result.before.gap)
+        assert ("6,150 rows together" in " ".join(result.to_dict()["cautions"])) == missed
+        explained.add(missed)
+    assert explained == {False, True}
+    assert "8,000 rows together" in str(nf.frontier(biased_model(), [ROWS], [0.98], **options))
+
+
+def test_a_report_named_json_is_json():
+    result = repair()
+    result.save_report("report.json")
+    assert json.loads(Path("report.json").read_text())["test"]["after"]["gap"] == result.holdout.after.gap

@@ -164,7 +164,7 @@ def test_rows_without_a_target_or_a_group_are_counted_and_form_no_group():
     )
     dataset = build(table)
     assert dataset.rows.group_names == ["Female", "Male"]
-    assert [note.split()[0] for note in dataset.notes] == ["7", "10"]
+    assert [note.partition(": ")[2].split()[0] for note in dataset.notes] == ["7", "10"]
     assert (dataset.task.parts[:7] == splits.UNUSED).all()
 
 
@@ -345,3 +345,20 @@ def test_a_group_whose_code_reads_as_missing_is_pointed_out_and_can_be_named():
     assert len(dataset.notes) == 1
     with pytest.raises(ValueError, match="reads as a missing value"):
         build(table, protected="race", merge={"race": {"NA": ["NA"]}})
+
+
+@pytest.mark.parametrize(("thousands", "mark"), [",.", ".,"])
+def test_one_row_is_read_as_training_read_its_spelling(thousands, mark):
+    income = [f"${20_000 + 97 * row:,}".replace(",", thousands) for row in range(400)]
+    table = TABLE[["sex", "approved"]].assign(income=income, rate=[f"{row % 9}{mark}5" for row in range(400)])
+    encoding = build(table).task.encoding
+    plain = pd.DataFrame({"income": [36_928], "rate": [4]})
+
+    def encoded(income):
+        return encoding.encode(plain.assign(income=income), FileFormat())[0].dense
+
+    assert torch.equal(encoded(f"$36{thousands}928"), encoded(36_928))
+    with pytest.raises(ValueError, match="decimal option"):
+        encoded(f"$36{mark}928")
+    with pytest.raises(ValueError, match="'rate' is not a column of the table. Add it"):
+        encoding.encode(plain.drop(columns="rate"), FileFormat())

@@ -62,6 +62,11 @@ class TrainConfig:
             if getattr(self.dataset, key) in (None, []) and (key != "path" or not self.dataset.sources):
                 raise ValueError(f"Name {meaning} with dataset.{key}=.")
         if self.dataset.path is not None:
+            if self.dataset.sources:
+                raise ValueError(
+                    f"dataset.path is for your own table, and the dataset is {self.dataset.name}. Add dataset=table. "
+                    "For a copy of a benchmark's file, put it in the folder that NEUFAIR_DATA names."
+                )
             self.dataset.path = str(Path(self.dataset.path).expanduser().absolute())
         if self.trainer.get("max_epochs") is not None:
             check_number("trainer.max_epochs", self.trainer["max_epochs"], 1, whole=True)

@@ -1,6 +1,5 @@
 """A run's folder. report.json is written last, and marks the run as finished."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +47,7 @@ def check_unused(folder: Path) -> None:
 
 def write_reports(result: RepairResult, html: Path, data: Path) -> list[Path]:
     result.save_report(html)
-    write_text(data, json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n")
+    result.save_report(data)
     return [html, data]
 
 

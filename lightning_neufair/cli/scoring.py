@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_neufair.checks import listing
+from lightning_neufair.checks import counted, listing
 from lightning_neufair.cli import runs
 from lightning_neufair.cli.config import PredictConfig
 from lightning_neufair.data.dataset import checksum
@@ -45,7 +45,7 @@ def predict(options: PredictConfig) -> None:
     scored = model.with_predictions(table, inputs)
     write_table(scored, output)
     decided = "; ".join(f"{value} {size:,}" for value, size in scored[PREDICTION].value_counts().sort_index().items())
-    print(wrap(f"Scored {len(table):,} rows: {decided}."))
+    print(wrap(f"Scored {counted(len(table), 'row')}: {decided}."))
 
     written = [output]
     try:

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_neufair.checks import listing
+from lightning_neufair.checks import counted, listing
 from lightning_neufair.data import dates
 from lightning_neufair.data.numbers import CURRENCY, NumberReader, is_native
 from lightning_neufair.data.recipe import FileFormat
@@ -27,6 +27,7 @@ class Quantity:
     mean: float
     scale: float
     flags_missing: bool
+    precedents: dict[str, str] = field(default_factory=dict)  # See `NumberReader.precedents`.
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class Encoding:
 
     def encode(self, table: pd.DataFrame, form: FileFormat) -> tuple[Inputs, list[str]]:
         """Encode every row. Also return notes on the values that training did not prepare the model for."""
-        found = {name: table[find_column(table.columns, name, "The model's input")] for name in self.names}
+        role, remedy = "The model's input", "Add it, as the model was trained on it."
+        found = {name: table[find_column(table.columns, name, role, remedy)] for name in self.names}
         numbers = NumberReader(table.loc[:, ~table.columns.duplicated()], form.decimal, self.decimal_mark)
         dense = np.empty((len(table), self._dense_width), dtype=np.float32)
         hot = np.empty((len(table), len(self.categories)), dtype=np.int32)
@@ -104,7 +106,7 @@ class Encoding:
                 values = _read_date(quantity, column, form)
             else:
                 unit = quantity.spelling or numbers.unit(column.name)
-                values = numbers.read(column.name, unit)
+                values = numbers.read(column.name, unit, quantity.precedents)
                 if unit != quantity.spelling and unit not in CURRENCY:
                     notes.append(f"{quantity.name}: the unit {unit!r} is ignored. Check that training used the same.")
             notes += _quantity_notes(quantity, column, values)
@@ -143,9 +145,11 @@ def _quantity_notes(quantity: Quantity, column: pd.Series, values: np.ndarray) -
             f"Write them as {'dates, like 2024-12-31' if quantity.is_date else 'plain numbers'}."
         )
     if len(strays):
-        notes.append(f"{quantity.name}: {len(strays):,} values are not {kind} ({examples}), and count as missing.")
+        notes.append(
+            f"{quantity.name}: {counted(len(strays), 'value')} unreadable as {kind} ({examples}), taken as missing."
+        )
     if (empty := int(np.isnan(values).sum()) - len(strays)) and not quantity.flags_missing:
-        notes.append(f"{quantity.name}: {empty:,} missing values are replaced by the training rows' mean.")
+        notes.append(f"{quantity.name}: {counted(empty, 'missing value')} replaced by the training rows' mean.")
     if (outside := int(((values < quantity.low) | (values > quantity.high)).sum())) > 0.05 * len(values) + 2:
         notes.append(
             f"{quantity.name}: {outside:,} values lie outside the training rows' range, and are clipped to it."
@@ -161,6 +165,5 @@ def _category_notes(category: Category, values: Categories) -> list[str]:
         unseen["(missing)"] = empty
     if not unseen:
         return []
-    return [
-        f"{category.name}: {sum(unseen.values()):,} rows have a value that training did not see ({listing(unseen, 3)})."
-    ]
+    rows = counted(sum(unseen.values()), "row")
+    return [f"{category.name}: {rows} with a value that training did not see ({listing(unseen, 3)})."]

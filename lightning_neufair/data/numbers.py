@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
@@ -100,6 +100,13 @@ class _Column:
         return np.abs(self.readings[0] - self.readings[1]) > 0
 
     @cached_property
+    def unclear_separators(self) -> dict[str, str]:
+        """The separators in the unclear values, each with an example."""
+        return {
+            separator: text for text in compress(self.sample, self.unclear) for separator in ".," if separator in text
+        }
+
+    @cached_property
     def is_numeric(self) -> bool:
         read = np.isfinite(self.readings[int(self.own_mark == ",")])
         units = self._units(compress(self.sample, read))
@@ -142,14 +149,19 @@ class NumberReader:
         """The column's commonest unit or currency, or ""."""
         return self._texts[name].unit if name in self._texts else ""
 
-    def read(self, name: str, unit: str) -> np.ndarray:
-        """The column as floats, with NaN for what is missing or not a finite number."""
+    def precedents(self, name: str) -> dict[str, str]:
+        """For each separator in the column's unclear values, such as 36,928, the decimal mark they are read with."""
+        separators = self._texts[name].unclear_separators if name in self._texts else {}
+        return {separator: self._mark(name, {}) for separator in separators}
+
+    def read(self, name: str, unit: str, precedents: Mapping[str, str] | None = None) -> np.ndarray:
+        """The column as floats, with NaN for what is missing or not a finite number. `precedents` are training's."""
         if name not in self._texts:
             return _finite(self.table[name].to_numpy(dtype=float, na_value=np.nan))
         text = self.table[name].astype("str")
         # Whole numbers read alike under either mark, so the other columns need not be asked.
         whole = self._texts[name].own_mark is None and not text.str.contains("[^0-9-]").any()
-        mark = "." if whole else self._mark(name)
+        mark = "." if whole else self._mark(name, precedents or {})
         if mark == ".":
             with suppress(ValueError):  # Most columns are plain throughout, and one cast reads them.
                 return _finite(text.astype("float64[pyarrow]").to_numpy(dtype=float, na_value=np.nan))
@@ -162,16 +174,18 @@ class NumberReader:
         values[~plain] = np.array([*readings, np.nan])[codes]
         return _finite(values)
 
-    def _mark(self, name: str) -> str:
+    def _mark(self, name: str, precedents: Mapping[str, str]) -> str:
         column = self._texts[name]
         if mark := self.decimal or column.own_mark:
             return mark
         if len(self.marks) == 1:
             return next(iter(self.marks))
-        unclear = list(compress(column.sample, column.unclear))
-        if unclear and (self.usual != "." or any("," in text for text in unclear)):
-            raise ValueError(
-                f"In column {name!r}, {unclear[0]!r} could have a decimal mark or a thousands separator, and nothing "
-                "else in the table tells which. Name the decimal mark with the decimal option: point or comma."
-            )
-        return "."
+        # A spelling that training did not have may come from a re-export in another locale.
+        known = precedents or ({".": "."} if self.usual == "." else {})
+        for separator, example in column.unclear_separators.items():
+            if separator not in known:
+                raise ValueError(
+                    f"In column {name!r}, {example!r} could have a decimal mark or a thousands separator, and nothing "
+                    "else in the table tells which. Name the decimal mark with the decimal option: point or comma."
+                )
+        return next((known[separator] for separator in column.unclear_separators), ".")

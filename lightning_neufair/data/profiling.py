@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,8 @@ class Profile:
                 columns.append(self._category(name, column))
             elif column.dtype.kind != "M" and numbers.is_numeric(name):
                 unit = numbers.unit(name)
-                columns.append(self._quantity(name, numbers.read(name, unit), False, unit))
+                quantity = self._quantity(name, numbers.read(name, unit), False, unit)
+                columns.append(quantity and replace(quantity, precedents=numbers.precedents(name)))
             elif spelling := dates.find_spelling(column, form.day_first):
                 columns.append(self._quantity(name, dates.read_days(column, spelling), True, spelling))
             elif numbers.looks_unique(name):

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lightning_neufair.checks import counted
 from lightning_neufair.data.encoding import Encoding, Inputs
 from lightning_neufair.data.outcomes import Groups
 from lightning_neufair.data.recipe import Recipe
@@ -58,11 +59,9 @@ class _Batches(Sequence[Batch]):
 def incomplete_rows(labels: np.ndarray, groups: Groups) -> list[str]:
     notes = []
     if unlabelled := int((labels < 0).sum()):
-        notes.append(f"{unlabelled:,} rows have no target, and are left out.")
+        notes.append(f"Left out: {counted(unlabelled, 'row')} with no target.")
     if groups.without_group:
-        notes.append(
-            f"{groups.without_group:,} rows have no protected value. They count toward F1, and toward no group."
-        )
+        notes.append(f"Counted toward F1 and no group: {counted(groups.without_group, 'row')} with no protected value.")
     notes += [
         f"{code!r} in {name!r} was taken as missing. If it is a group, train with "
         f"'dataset.merge={{{name}:{{its_name:[{code}]}}}}'."

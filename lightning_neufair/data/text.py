@@ -37,7 +37,7 @@ def name_key(name: Any) -> str:
     return re.sub(r"[\s_.\-()]+", "", tidy(name).casefold())
 
 
-def find_column(columns: Iterable[Any], name: Any, role: str) -> Any:
+def find_column(columns: Iterable[Any], name: Any, role: str, remedy: str = "") -> Any:
     columns = list(columns)
     matches = [column for column in columns if str(column) == str(name)]
     matches = matches or [column for column in columns if name_key(column) == name_key(name)]
@@ -45,7 +45,7 @@ def find_column(columns: Iterable[Any], name: Any, role: str) -> Any:
         raise ValueError(f"{role} {name!r} matches several columns, {matches}. Rename one of them.")
     if not matches:
         hint = " If the columns were not split apart, set the separator option." if len(columns) == 1 else ""
-        raise ValueError(f"{role} {name!r} is not a column of the table. {suggest(name, columns)}{hint}")
+        raise ValueError(f"{role} {name!r} is not a column of the table. {suggest(name, columns, remedy)}{hint}")
     return matches[0]
 
 

@@ -43,7 +43,7 @@ def summary(result: "RepairResult") -> str:
     lines = []
     if result.holdout:
         lines += _block(result.holdout, "test (held out)" if result.holdout.held_out else "test (also searched)")
-    lines += _block(result.searched, "validation (searched)")
+    lines += _block(result.searched, "validation (searched)" if result.steps else "validation")
     table = tabulate(
         lines, ["rows", "[95% interval]", "before", "after", "change", "noise floor"], disable_numparse=True
     )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lightning_neufair.checks import counted
 from lightning_neufair.metrics.criteria import SCORE_TITLES
 from lightning_neufair.metrics.figures import Comparison
 from lightning_neufair.metrics.intervals import Interval, rate_interval
@@ -71,11 +72,13 @@ def verdict(result: "RepairResult") -> str:
     if change is None:
         trust = "Searched rows flatter a repair: measure it on held-out rows before you rely on it."
     elif change.high < 0:
-        trust = "The fall is larger than chance would explain."
+        trust = "The gap's fall is larger than chance would explain."
     elif change.low > 0:
         trust = "The repair made the gap worse, by more than chance would explain. Do not deploy it."
     elif after.gap < before.gap:
-        trust = "These rows cannot tell that fall from chance."
+        trust = "The gap's fall may be chance: its 95% interval, which errs on the wide side, includes zero."
+    elif after.gap > before.gap:
+        trust = "These rows show no gain from the repair: the gap rose, though that may be chance."
     else:
         trust = "These rows show no gain from the repair."
     return f"{action(result)} {moved} {trust}"
@@ -84,7 +87,20 @@ def verdict(result: "RepairResult") -> str:
 def cautions(result: "RepairResult") -> list[str]:
     """What and who lost by the repair, and which rates rest on few rows."""
     rows = result.holdout or result.searched
-    return [*_losses(rows, result.provenance["search"].get("t", 1)), *_small_cells(rows)]
+    t, (before, after) = result.provenance["search"].get("t", 1), (result.before, result.after)
+    # The search's two promises cover all its rows together, and the figures shown are for a part of them.
+    seems_broken = result.repaired and (after.gap >= before.gap or after.held < t * before.held)
+    return [*_losses(rows, t), *pooling(result) * seems_broken, *_small_cells(rows)]
+
+
+def pooling(result: "RepairResult") -> list[str]:
+    """A sentence for a search that had more rows than the validation rows."""
+    searched, shown = result.provenance["searched_rows"], result.searched.rows
+    sentence = (
+        f"The search judged the gap and {result.searched.criteria.held_title} on {searched:,} rows together. "
+        f"The {shown:,} validation rows among them can miss its floor, or show no gain."
+    )
+    return [sentence] if searched > shown else []
 
 
 def _losses(rows: Comparison, t: float) -> list[str]:
@@ -108,10 +124,19 @@ def _losses(rows: Comparison, t: float) -> list[str]:
             f"{decimal(old.calibration_error)} to {decimal(new.calibration_error)}. Use the decisions, or recalibrate."
         )
     if worse := rows.worse_off:
-        names = "; ".join(map(group_name, worse[:NAMED_GROUPS]))
+        names = "; ".join(_loss_of(group, rows) for group in worse[:NAMED_GROUPS])
         more = f" and {len(worse) - NAMED_GROUPS} more" if len(worse) > NAMED_GROUPS else ""
-        found.append(f"Worse off, with fewer favourable decisions or fewer deserved ones: {names}{more}.")
+        found.append(f"Worse off, with a smaller share of favourable decisions: {names}{more}.")
     return found
+
+
+def _loss_of(group: Hashable, rows: Comparison) -> str:
+    """The larger of a group's two falls: among all its people, and among those who deserve the decision."""
+    before, after = rows.before.rates[group], rows.after.rates[group]
+    old, new, among = before.favorable_rate, after.favorable_rate, ""
+    if before.opportunity_rate - after.opportunity_rate > old - new:
+        old, new, among = before.opportunity_rate, after.opportunity_rate, " of those who deserve one"
+    return f"{group_name(group)}, from {points(old)}% to {points(new)}%{among}"
 
 
 def _small_cells(rows: Comparison) -> list[str]:
@@ -120,7 +145,7 @@ def _small_cells(rows: Comparison) -> list[str]:
     small = sorted((int(total), *place) for place, total in np.ndenumerate(totals) if total < SMALL_CELL)
     for total, stratum, group in small[:NAMED_GROUPS]:
         labels = rows.criteria.strata[stratum]
-        cell = f"Group '{group_name(rows.groups[group])}' has {total or 'no'} row{'s' * (total != 1)}"
+        cell = f"Group '{group_name(rows.groups[group])}' has {counted(total, 'row') if total else 'no rows'}"
         cell += "" if all(labels) else f" with label {labels.index(1)}"
         if total:
             low, high = rate_interval(selected[stratum, group], totals[stratum, group])

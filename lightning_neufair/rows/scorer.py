@@ -26,6 +26,8 @@ def default_step(model: Any, batch: Any) -> tuple[Any, Any, Any]:
         size = f" of {len(batch)} items" if isinstance(batch, tuple | list | dict) else ""
         raise TypeError(f"A batch is a {type(batch).__name__}{size}, where (x, y, group) was expected. {WRITE_A_STEP}")
     inputs, labels, groups = batch
+    if isinstance(labels, int | float) or getattr(labels, "ndim", None) == 0:
+        raise TypeError("A batch holds one bare label, so it is a row and not a batch. Wrap a Dataset in a DataLoader.")
     try:
         return model(inputs), labels, groups
     except (NotImplementedError, TypeError) as error:
