@@ -75,7 +75,7 @@ def one_case(task, seed):
     figures["NeuFair"] = repaired(plain)
     trained("first order", "regularizer=moments", "regularizer.orders=[1]")
     figures["second order, then NeuFair"] = repaired(trained("second order", "regularizer=moments"))
-    return {name: (each.gap, each.accuracy) for name, each in figures.items()}
+    return {name: (each.gap, each.accuracy, each.f1) for name, each in figures.items()}
 
 
 def overhead(task):
@@ -106,10 +106,10 @@ def main():
         "second order, then NeuFair",
     ]
     lines = [
-        [name, *(mean([case[name][which] for case in cases], 3) for cases in by_task.values() for which in (0, 1))]
+        [name, *(mean([case[name][which] for case in cases], 3) for cases in by_task.values() for which in range(3))]
         for name in names
     ]
-    print(markdown(lines, ["", *(f"{task} {figure}" for task in TASKS for figure in ("gap", "accuracy"))]))
+    print(markdown(lines, ["", *(f"{task} {figure}" for task in TASKS for figure in ("gap", "accuracy", "F1"))]))
     for task in TASKS:
         print(f"{task}: the regulariser adds {overhead(task) - 1:.0%} to an epoch")
 
