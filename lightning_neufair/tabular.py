@@ -11,6 +11,7 @@ import torch
 
 from lightning_neufair.audit import with_holdout
 from lightning_neufair.checkpoint import KEY, read_checkpoint, result_in
+from lightning_neufair.checks import listing
 from lightning_neufair.data.encoding import Inputs
 from lightning_neufair.data.outcomes import Groups
 from lightning_neufair.data.recipe import FileFormat, as_list
@@ -84,11 +85,6 @@ class TableModel:
         form = FileFormat(decimal=decimal, day_first=day_first)
         return self.audit_encoded(table, self._encode(table, form), form)
 
-    def lacks_for_audit(self, table: pd.DataFrame) -> list[str]:
-        present = set(map(name_key, table.columns))
-        needed = [self.task.recipe.target, *as_list(self.task.recipe.protected)]
-        return [name for name in needed if name_key(name) not in present]
-
     def _encode(self, table: pd.DataFrame, form: FileFormat) -> Inputs:
         if not isinstance(table, pd.DataFrame):
             raise TypeError(f"Pass a pandas DataFrame, not a {type(table).__name__}.")
@@ -106,6 +102,10 @@ class TableModel:
         return table.assign(**{SCORE: sigmoid(logits), PREDICTION: predictions})
 
     def audit_encoded(self, table: pd.DataFrame, inputs: Inputs, form: FileFormat) -> RepairResult:
+        present = set(map(name_key, table.columns))
+        needed = [self.task.recipe.target, *as_list(self.task.recipe.protected)]
+        if lacking := [name for name in needed if name_key(name) not in present]:
+            raise ValueError(f"A report needs the target and the protected columns. Add {listing(lacking)}.")
         recipe = replace(self.task.recipe, decimal=form.decimal or self.task.recipe.decimal)
         labels, groups = self.task.classes.labels(table, recipe), Groups.read(table, recipe, all_present=False)
         unseen, notes = self.task.unseen_rows(inputs.hashes(), self._is_split_alike(labels, groups))

@@ -217,6 +217,8 @@ def test_scoring_rows_without_outcomes(command, run):
     assert pd.read_excel("scored.xlsx", engine="calamine")["neufair_score"].between(0, 1).all()
     assert "5 rows with a value that training did not see ('Mars')" in printed
     assert "age: 5 missing" in printed
+    with pytest.raises(ValueError, match="Add 'approved', 'sex'"):
+        nf.TableModel.load(run).audit(table)
 
 
 def test_scoring_fails_without_touching_any_file(command, run):

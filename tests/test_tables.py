@@ -362,3 +362,21 @@ def test_one_row_is_read_as_training_read_its_spelling(thousands, mark):
         encoded(f"$36{mark}928")
     with pytest.raises(ValueError, match="'rate' is not a column of the table. Add it"):
         encoding.encode(plain.drop(columns="rate"), FileFormat())
+
+
+def test_scoring_notes_blanks_and_outliers_even_of_a_kind_that_training_had():
+    some = TABLE.index % 10 == 0
+    table = TABLE[["sex", "approved", "age", "region"]].mask(np.outer(some, [False, False, True, True]))
+    dataset = build(table)
+
+    def noted(rows):
+        return [note.partition(",")[0] for note in dataset.task.encoding.encode(rows, FileFormat())[1]]
+
+    usual = table[~some].assign(age=40)
+    assert dataset.notes == [] and noted(usual) == []
+    assert noted(usual.assign(age=None, region=None)) == [
+        "age: 360 missing values of 360",
+        "region: 360 missing values of 360.",
+    ]
+    for rows in (usual[:1].assign(age=4), usual.assign(age=[400] + [40] * 359)):
+        assert noted(rows) == ["age: 1 value outside the training rows' range"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_neufair.checks import counted, listing
+from lightning_neufair.checks import counted
 from lightning_neufair.cli import runs
 from lightning_neufair.cli.config import PredictConfig
 from lightning_neufair.data.dataset import checksum
@@ -61,8 +61,6 @@ def predict(options: PredictConfig) -> None:
 
 
 def _audit(model: TableModel, table: pd.DataFrame, inputs: Inputs, options: PredictConfig, digest: str) -> RepairResult:
-    if lacking := model.lacks_for_audit(table):
-        raise ValueError(f"That needs the columns {listing(lacking)}.")
     result = model.audit_encoded(table, inputs, options)
     about = {"scored_data": f"{Path(options.input).name} (sha256 {digest})"}
     return replace(result, provenance=result.provenance | about)

@@ -14,6 +14,8 @@ from lightning_neufair.data.numbers import CURRENCY, NumberReader, is_native
 from lightning_neufair.data.recipe import FileFormat
 from lightning_neufair.data.text import MISSING_INPUT, Categories, find_column, value_key
 
+OUTSIDE_SHARE = 0.05  # Of a column's values, beyond which clipping is noted.
+
 
 @dataclass(frozen=True)
 class Quantity:
@@ -91,8 +93,11 @@ class Encoding:
     def _dense_width(self) -> int:
         return sum(1 + quantity.flags_missing for quantity in self.quantities)
 
-    def encode(self, table: pd.DataFrame, form: FileFormat) -> tuple[Inputs, list[str]]:
-        """Encode every row. Also return notes on the values that training did not prepare the model for."""
+    def encode(self, table: pd.DataFrame, form: FileFormat, new: bool = True) -> tuple[Inputs, list[str]]:
+        """Encode every row. Also return notes on the values that training did not prepare the model for.
+
+        In a `new` table, blanks and outliers of a kind that training had are noted too: they may be a broken export.
+        """
         role, remedy = "The model's input", "Add it, as the model was trained on it."
         found = {name: table[find_column(table.columns, name, role, remedy)] for name in self.names}
         numbers = NumberReader(table.loc[:, ~table.columns.duplicated()], form.decimal, self.decimal_mark)
@@ -109,7 +114,7 @@ class Encoding:
                 values = numbers.read(column.name, unit, quantity.precedents)
                 if unit != quantity.spelling and unit not in CURRENCY:
                     notes.append(f"{quantity.name}: the unit {unit!r} is ignored. Check that training used the same.")
-            notes += _quantity_notes(quantity, column, values)
+            notes += _quantity_notes(quantity, column, values, new)
             dense[:, position] = np.nan_to_num(
                 (values.clip(quantity.low, quantity.high) - quantity.mean) / quantity.scale
             )
@@ -119,7 +124,7 @@ class Encoding:
         for index, category in enumerate(self.categories):
             values_seen = Categories(found[category.name], MISSING_INPUT)
             slots = category.slots(values_seen)
-            notes += _category_notes(category, values_seen)
+            notes += _category_notes(category, values_seen, new)
             hot[:, index] = np.where(slots < 0, self.width, position + slots)
             position += len(category.keys)
         return Inputs(torch.from_numpy(dense), torch.from_numpy(hot), self.width), notes
@@ -136,34 +141,35 @@ def _read_date(quantity: Quantity, column: pd.Series, form: FileFormat) -> np.nd
     return dates.read_days(column, dates.find_spelling(column, form.day_first, quantity.spelling) or quantity.spelling)
 
 
-def _quantity_notes(quantity: Quantity, column: pd.Series, values: np.ndarray) -> list[str]:
+def _quantity_notes(quantity: Quantity, column: pd.Series, values: np.ndarray, new: bool) -> list[str]:
     kind, strays, notes = "dates" if quantity.is_date else "numbers", unreadable(column, values), []
     examples = listing(strays.unique().tolist(), 3)
     if len(strays) > np.isfinite(values).sum() and (len(strays.unique()) > 2 or not quantity.flags_missing):
+        unit = f" in {quantity.spelling!r}" if quantity.spelling and not quantity.is_date else ""
         raise ValueError(
-            f"Column {quantity.name!r} held {kind} in training, and here most of its values are not ({examples}). "
-            f"Write them as {'dates, like 2024-12-31' if quantity.is_date else 'plain numbers'}."
+            f"Column {quantity.name!r} held {kind}{unit} in training, and most of these values are not ({examples}). "
+            f"Write them as {'dates, like 2024-12-31' if quantity.is_date else 'plain numbers'}{unit}."
         )
     if len(strays):
         notes.append(
             f"{quantity.name}: {counted(len(strays), 'value')} unreadable as {kind} ({examples}), taken as missing."
         )
-    if (empty := int(np.isnan(values).sum()) - len(strays)) and not quantity.flags_missing:
-        notes.append(f"{quantity.name}: {counted(empty, 'missing value')} replaced by the training rows' mean.")
-    if (outside := int(((values < quantity.low) | (values > quantity.high)).sum())) > 0.05 * len(values) + 2:
-        notes.append(
-            f"{quantity.name}: {outside:,} values lie outside the training rows' range, and are clipped to it."
-        )
+    if (empty := int(np.isnan(values).sum()) - len(strays)) and (new or not quantity.flags_missing):
+        treatment = "flagged as in training" if quantity.flags_missing else "replaced by the training rows' mean"
+        notes.append(f"{quantity.name}: {counted(empty, 'missing value')} of {len(values):,}, {treatment}.")
+    beyond = np.fmax(quantity.low - values, values - quantity.high)
+    outside, far = int((beyond > 0).sum()), (beyond > quantity.high - quantity.low).any()
+    if outside > OUTSIDE_SHARE * len(values) or (new and far):
+        notes.append(f"{quantity.name}: {counted(outside, 'value')} outside the training rows' range, clipped to it.")
     return notes
 
 
-def _category_notes(category: Category, values: Categories) -> list[str]:
-    known = {*category.keys, *category.rare}
+def _category_notes(category: Category, values: Categories, new: bool) -> list[str]:
+    known, notes = {*category.keys, *category.rare}, []
     sizes = zip(values.keys, values.names, values.sizes(), strict=True)
-    unseen = {name: int(size) for key, name, size in sizes if key not in known}
-    if (empty := int((values.codes < 0).sum())) and "" not in known:
-        unseen["(missing)"] = empty
-    if not unseen:
-        return []
-    rows = counted(sum(unseen.values()), "row")
-    return [f"{category.name}: {rows} with a value that training did not see ({listing(unseen, 3)})."]
+    if unseen := {name: int(size) for key, name, size in sizes if key not in known}:
+        rows = counted(sum(unseen.values()), "row")
+        notes.append(f"{category.name}: {rows} with a value that training did not see ({listing(unseen, 3)}).")
+    if (empty := int((values.codes < 0).sum())) and (new or "" not in known):
+        notes.append(f"{category.name}: {counted(empty, 'missing value')} of {len(values.codes):,}.")
+    return notes

@@ -32,7 +32,7 @@ class Rows:
     def encode(
         cls, table: pd.DataFrame, encoding: Encoding, recipe: Recipe, labels: np.ndarray, groups: Groups
     ) -> tuple["Rows", list[str]]:
-        inputs, notes = encoding.encode(table, recipe)
+        inputs, notes = encoding.encode(table, recipe, new=False)
         rows = cls(inputs, torch.from_numpy(labels), torch.from_numpy(groups.codes), groups.names)
         return rows, [*incomplete_rows(labels, groups), *notes]
 
