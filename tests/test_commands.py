@@ -221,6 +221,14 @@ def test_scoring_rows_without_outcomes(command, run):
         nf.TableModel.load(run).audit(table)
 
 
+def test_a_value_that_the_locale_cannot_spell_does_not_stop_scoring(run, monkeypatch):
+    loans(5, seed=1).assign(region="Île-de-France").to_csv("new.csv", index=False)
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    script = f"from lightning_neufair.cli import main; main.predict({str(ROOT / 'conf')!r})"
+    Path("predict.py").write_text(script)
+    assert "le-de-France" in python("predict.py", f"run={run}", "input=new.csv", "output=scored.csv").stdout
+
+
 def test_scoring_fails_without_touching_any_file(command, run):
     loans(50).drop(columns="hours").to_csv("short.csv", index=False)
     loans(50).assign(balance="high").to_csv("words.csv", index=False)

@@ -360,6 +360,10 @@ def test_one_row_is_read_as_training_read_its_spelling(thousands, mark):
     assert torch.equal(encoded(f"$36{thousands}928"), encoded(36_928))
     with pytest.raises(ValueError, match="decimal option"):
         encoded(f"$36{mark}928")
+    with pytest.raises(ValueError, match="decimal option"):
+        encoding.encode(plain.assign(income=f"$36{mark}928", rate=f"4{mark}5"), FileFormat())
+    in_another_locale = plain.assign(income=f"$36{mark}928", rate=f"4{thousands}0")
+    assert torch.equal(encoding.encode(in_another_locale, FileFormat())[0].dense, encoded(36_928))
     with pytest.raises(ValueError, match="'rate' is not a column of the table. Add it"):
         encoding.encode(plain.drop(columns="rate"), FileFormat())
 

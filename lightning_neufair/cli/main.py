@@ -1,5 +1,6 @@
 """Entry points. Nothing slow is imported until the arguments have been checked."""
 
+import io
 import logging
 import os
 import sys
@@ -82,6 +83,8 @@ def _predict(composed: DictConfig) -> None:
 def _as_a_command() -> Iterator[Path]:
     """Yield the job's folder. A user's mistake ends in one message, and leaves no empty folder behind."""
     folder = Path(HydraConfig.get().runtime.output_dir)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' values are printed, whatever the locale can spell.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Lightning's advice on workers, devices and loggers does not apply to these small networks.
     warnings.filterwarnings("ignore", module=r"lightning\.")
     logging.getLogger().setLevel(logging.WARNING)  # Hydra lets every library's INFO through.

@@ -178,7 +178,8 @@ class NumberReader:
         column = self._texts[name]
         if mark := self.decimal or column.own_mark:
             return mark
-        if len(self.marks) == 1:
+        # Where the table keeps training's mark, a column whose separator changed is at odds with it.
+        if len(self.marks) == 1 and not (column.unclear_separators and self.marks == set(precedents.values())):
             return next(iter(self.marks))
         # A spelling that training did not have may come from a re-export in another locale.
         known = precedents or ({".": "."} if self.usual == "." else {})
