@@ -87,10 +87,12 @@ def verdict(result: "RepairResult") -> str:
 def cautions(result: "RepairResult") -> list[str]:
     """What and who lost by the repair, and which rates rest on few rows."""
     rows = result.holdout or result.searched
-    t, (before, after) = result.provenance["search"].get("t", 1), (result.before, result.after)
+    t = result.provenance["search"].get("t", 1)
+    found = _losses(rows, t)
     # The search's two promises cover all its rows together, and the figures shown are for a part of them.
-    seems_broken = result.repaired and (after.gap >= before.gap or after.held < t * before.held)
-    return [*_losses(rows, t), *pooling(result) * seems_broken, *_small_cells(rows)]
+    if result.repaired and (result.after.gap >= result.before.gap or result.after.held < t * result.before.held):
+        found += pooling(result)
+    return found + _small_cells(rows)
 
 
 def pooling(result: "RepairResult") -> list[str]:
