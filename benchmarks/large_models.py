@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import lightning_neufair as nf
+from lightning_neufair.metrics.counts import F1, score
 
 ROWS, BATCH = 2000, 50
 
@@ -103,7 +104,7 @@ def measure(model, batches, step):
         scores, labels, groups = step(model, batch) if step else (model(batch[0]), *batch[1:])
         groups = torch.tensor([each == "he" for each in groups]) if step else groups
         gap.update(getattr(scores, "logits", scores), labels, groups)
-    return float(gap.compute()), float(gap.criteria.held(gap.counts)), time.perf_counter() - start
+    return float(gap.compute()), float(score(gap.counts, F1)), time.perf_counter() - start
 
 
 def main():

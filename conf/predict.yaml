@@ -22,6 +22,7 @@ hydra:
       Score a table with a finished run, and report on its fairness if it has the target and the
       protected columns. For example:
         run=DIR input=new.csv output=scored.csv
+    footer: Set any option as key=value. docs/your-own-table.md explains them all.
     template: |
       ${hydra.help.header}
       $CONFIG

@@ -10,7 +10,8 @@ defaults:
   - _self_
 
 metric: equalized_odds
-hold: f1
+hold: null
+target_gap: null
 layers: null
 frontier: null
 seed: 0
@@ -24,6 +25,4 @@ hydra:
         dataset=bank
         dataset=adult dataset.protected=race metric=equal_opportunity seed=1
         dataset=table dataset.path=loans.csv dataset.target=approved dataset.positive=yes dataset.protected=sex
-      metric is equalized_odds, equal_opportunity or demographic_parity. hold is f1, accuracy or balanced_accuracy.
-      search.t is the share of the held score to keep (0.98), and search.p the penalty for missing it.
       docs/your-own-table.md explains the dataset's options.

@@ -10,34 +10,36 @@ if TYPE_CHECKING:
     from lightning_neufair.masking.mask import NeuronMask as NeuronMask
     from lightning_neufair.repair import repair_model as repair_model
     from lightning_neufair.result import RepairResult as RepairResult
-    from lightning_neufair.search.annealing import RandomWalk as RandomWalk
-    from lightning_neufair.search.annealing import SimulatedAnnealing as SimulatedAnnealing
-    from lightning_neufair.search.exhaustive import Exhaustive as Exhaustive
-    from lightning_neufair.search.exhaustive import SingleNeuron as SingleNeuron
-    from lightning_neufair.search.guided import GuidedAnnealing as GuidedAnnealing
-    from lightning_neufair.search.rescaling import Rescaling as Rescaling
+    from lightning_neufair.search.gradient.dropping import GuidedAnnealing as GuidedAnnealing
+    from lightning_neufair.search.gradient.rescaling import Rescaling as Rescaling
+    from lightning_neufair.search.gradient.tuning import WeightTuning as WeightTuning
+    from lightning_neufair.search.paper.annealing import RandomWalk as RandomWalk
+    from lightning_neufair.search.paper.annealing import SimulatedAnnealing as SimulatedAnnealing
+    from lightning_neufair.search.paper.exhaustive import Exhaustive as Exhaustive
+    from lightning_neufair.search.paper.exhaustive import SingleNeuron as SingleNeuron
     from lightning_neufair.tabular import TableModel as TableModel
     from lightning_neufair.tradeoff import Frontier as Frontier
     from lightning_neufair.tradeoff import frontier as frontier
     from lightning_neufair.training.regularizer import MomentRegularizer as MomentRegularizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that `--help` imports no torch and `repair_model` no Lightning.
 _HOMES = {
-    "Exhaustive": "search.exhaustive",
+    "Exhaustive": "search.paper.exhaustive",
     "FairnessGap": "fairness_gap",
     "Frontier": "tradeoff",
-    "GuidedAnnealing": "search.guided",
+    "GuidedAnnealing": "search.gradient.dropping",
     "MomentRegularizer": "training.regularizer",
     "NeuFairRepair": "callback",
     "NeuronMask": "masking.mask",
-    "RandomWalk": "search.annealing",
+    "RandomWalk": "search.paper.annealing",
     "RepairResult": "result",
-    "Rescaling": "search.rescaling",
-    "SimulatedAnnealing": "search.annealing",
-    "SingleNeuron": "search.exhaustive",
+    "Rescaling": "search.gradient.rescaling",
+    "SimulatedAnnealing": "search.paper.annealing",
+    "SingleNeuron": "search.paper.exhaustive",
     "TableModel": "tabular",
+    "WeightTuning": "search.gradient.tuning",
     "frontier": "tradeoff",
     "load_result": "checkpoint",
     "repair_model": "repair",

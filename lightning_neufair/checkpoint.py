@@ -44,7 +44,7 @@ def write_checkpoint(checkpoint: Mapping[str, Any], model: nn.Module, result: Re
     stored_as = {plain_name(key): key for key in state}
     for key, value in model.state_dict().items():
         name = plain_name(key)
-        if name not in stored_as and name.rpartition(".")[0] in result.mask.layers:
+        if name not in stored_as and name.rpartition(".")[0] in result.mask.changed_layers:
             if getattr(model, "strict_loading", True):
                 raise ValueError(
                     f"{path} does not store the weight {name!r} under that name, so the repair cannot be written to "

@@ -2,13 +2,18 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
 
 
 def listing(values: Iterable[object], most: int = 12) -> str:
     shown = [text if len(text := repr(value)) <= 80 else f"{text[:77]}..." for value in values]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
+
+
+def in_words(parts: Sequence[str]) -> str:
+    """Join as a sentence does: a, b and c."""
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 
 def counted(number: int, noun: str) -> str:

@@ -14,11 +14,13 @@ from torch import nn
 from lightning_neufair import __version__
 from lightning_neufair.audit import compare
 from lightning_neufair.checks import listing, suggest
-from lightning_neufair.evaluation.bias import bias_shifts_margins
 from lightning_neufair.evaluation.evaluator import Evaluator
+from lightning_neufair.evaluation.output_layer import probe_output_layer
 from lightning_neufair.masking.discovery import find_layout
 from lightning_neufair.masking.mask import NeuronMask, without_repair
 from lightning_neufair.masking.sites import modules_by_name
+from lightning_neufair.metrics.constraints import constraints_for
+from lightning_neufair.metrics.counts import is_constant
 from lightning_neufair.metrics.scores import best_threshold
 from lightning_neufair.result import RepairResult
 from lightning_neufair.rows.batches import Batches
@@ -26,8 +28,9 @@ from lightning_neufair.rows.columns import GroupNumbering, read_labels
 from lightning_neufair.rows.modes import differentiating, evaluating
 from lightning_neufair.rows.scored import ScoredRows
 from lightning_neufair.rows.scorer import Scorer
-from lightning_neufair.search.base import Outcome, Problem, Search
+from lightning_neufair.search.base import Problem, Search, SearchResult
 from lightning_neufair.search.extra_rows import reason_to_distrust
+from lightning_neufair.search.temperature import with_temperature
 from lightning_neufair.settings import Settings
 from lightning_neufair.team import Team
 
@@ -45,7 +48,8 @@ def repair_model(
     *,
     metric: str = "equalized_odds",
     favorable: int = 1,
-    hold: str = "f1",
+    hold: str | Sequence[str] | None = None,
+    target_gap: float | None = None,
     groups: Sequence[Any] | None = None,
     layers: str | Sequence[str] | None = None,
     extra_data: Data | None = None,
@@ -55,7 +59,7 @@ def repair_model(
     memory_gb: float = 2.0,
     seed: int = 0,
 ) -> RepairResult:
-    """Drop hidden units of `model`, in place, so that the gap between groups falls while F1 holds.
+    """Drop hidden units of `model`, in place, so that the gap between groups falls and little else changes.
 
     Args:
         model: Any binary classifier. If the repair fails or is interrupted, its weights are as they were.
@@ -65,17 +69,21 @@ def repair_model(
         search: The strategy; `GuidedAnnealing()` if None.
         metric: "equalized_odds", "equal_opportunity" or "demographic_parity".
         favorable: The label that is good for the person.
-        hold: The score that must hold: "f1", "accuracy" or "balanced_accuracy".
-        groups: The group values to compare. Other rows count toward the held score only.
+        hold: The scores that must hold, from "f1", "accuracy", "balanced_accuracy", "precision", "recall", "auc"
+            and "selection_rate". If None, the first three; F1 alone for the paper's searches.
+        target_gap: Reach this gap on new rows, with the least change. If None, go as low as the floors allow.
+        groups: The group values to compare. Other rows count toward the scores in `hold` only.
         layers: Names or patterns of the layers whose inputs may be dropped; found by a forward pass if None.
         extra_data: More batches to steady the estimate, usually the training rows.
         holdout: Batches that are reported on and never searched on.
         scores: "logits" or "probabilities". If None they are logits, and refused if they all lie in [0, 1].
         threshold: The probability above which the decision is 1.
         memory_gb: The budget for each of: a loader's batches, cached activations, and a backward pass.
-        seed: One seed gives one mask on one machine and number of threads, unless the search has a time limit.
+        seed: For the paper's searches. The gradient searches draw no random numbers.
     """
-    settings = Settings(step, search, metric, favorable, hold, groups, layers, scores, threshold, memory_gb, seed)
+    settings = Settings(
+        step, search, metric, favorable, hold, groups, layers, scores, threshold, memory_gb, seed, target_gap
+    )
     with without_repair(model, restore=False) as undone:
         result = Repair(settings.scorer(model), data, extra_data, holdout, settings, Team()).run(settings.search)
     if undone:
@@ -87,7 +95,7 @@ def repair_model(
 
 def check_batch(scorer: Scorer, batch: Any, settings: Settings) -> None:
     """Raise now what a repair would raise about this model's layers or this batch's form."""
-    find_layout(scorer, batch, settings.layers)
+    find_layout(scorer, batch, settings.layers, settings.search.needs_hidden_units)
     scores, labels, groups = scorer(batch)
     rows = len(scorer.reader.checked_margins(scores))
     read_labels(labels, rows)
@@ -106,7 +114,8 @@ class Repair:
         self._extra_data = extra_data
         with evaluating(self.model):
             batches = self._collect(data, "data")
-            self.layout = team.gather(find_layout(self.scorer, batches[0], settings.layers))[0]
+            layout = find_layout(self.scorer, batches[0], settings.layers, settings.search.needs_hidden_units)
+            self.layout = team.gather(layout)[0]
             self._note_zeroed_inputs()
             self.rows = ScoredRows.score(self.scorer, batches, settings.groups, team)
             self.counts = self.rows.counts()
@@ -125,48 +134,84 @@ class Repair:
                 self.notes.append(f"The extra rows were not searched: `{search.name}` uses the validation rows only.")
             self._searched_counts = [part.counts() for part in parts]
             counts = np.sum(self._searched_counts, axis=0)
-            reason = search.reason_to_stop(counts, self.settings.criteria) if search else "no search was asked for"
+            reason = self._reason_to_stop(search, counts)
             if reason or not search:
                 return self._result(search, NeuronMask.empty(self.model), self.rows, None, reason)
-            evaluator = Evaluator.build(self.scorer, self.layout, parts, self.settings.memory)
-            can_shift = search.shifts_bias and all(self.team.gather(bias_shifts_margins(self.model, evaluator)))
-            criteria, seed = self.settings.criteria, self.settings.seed
-            problem = Problem(evaluator, criteria, counts, search.t, seed, search.fewest_rows, can_shift)
-            if (criteria.without_small_cells(counts, search.fewest_rows) != counts).any():
+            if (self.settings.criteria.without_small_cells(counts, search.fewest_rows) != counts).any():
                 self.notes.append(
                     f"Rates over fewer than {search.fewest_rows} searched rows did not guide the search. "
                     "The reported gaps include them."
                 )
-            return self._adopt_best(search, search.run(problem), parts)
+            return self._adopt_best(search, search.run(self.problem(search, parts)), parts)
 
-    def _adopt_best(self, search: Search, outcome: Outcome, parts: list[ScoredRows]) -> RepairResult:
+    def problem(self, search: Search, parts: list[ScoredRows]) -> Problem:
+        evaluator, criteria = (
+            Evaluator.build(self.scorer, self.layout, parts, self.settings.memory),
+            self.settings.criteria,
+        )
+        counts = np.sum([part.counts() for part in parts], axis=0)
+        return Problem(
+            evaluator=evaluator,
+            output=probe_output_layer(self.model, evaluator),
+            criteria=criteria,
+            counts=counts,
+            margins=_margins(parts),
+            constraints=constraints_for(counts, criteria.hold, search.t, search.keeps_operating_point),
+            t=search.t,
+            target_gap=self.settings.target_gap,
+            seed=self.settings.seed,
+            fewest_rows=search.fewest_rows,
+        )
+
+    def _reason_to_stop(self, search: Search | None, counts: np.ndarray) -> str | None:
+        criteria, target = self.settings.criteria, self.settings.target_gap
+        if is_constant(counts):
+            return (
+                f"it is constant, and decides {counts.sum(axis=(0, 1)).argmax()} for every searched row. Check its "
+                "training and the threshold"
+            )
+        if search is None:
+            return "no search was asked for"
+        if target is not None and (gap := criteria.gap(counts)) <= target:
+            return f"its gap of {100 * gap:.1f} points on the searched rows is within the target of {100 * target:g}"
+        return search.reason_to_stop(counts, criteria)
+
+    def _adopt_best(self, search: Search, found: SearchResult, parts: list[ScoredRows]) -> RepairResult:
         """Fold the best mask that a plain forward pass confirms. Rounding can tip one that sits on the floor."""
-        for candidate in outcome.candidates[: -CANDIDATES_TO_VERIFY - 1 : -1]:
-            mask = NeuronMask.fold(self.model, self.layout.sites, *candidate)
+        problem = found.problem
+        for candidate in found.candidates[: -CANDIDATES_TO_VERIFY - 1 : -1]:
+            mask = NeuronMask.fold(self.model, self.layout.sites, with_temperature(problem, candidate), problem.output)
             result = None
             try:
                 mask.apply(self.model)
                 after = [part.rescored(self.scorer) for part in parts]
-                if outcome.problem.is_improved_by(np.sum([part.counts() for part in after], axis=0)):
-                    return (result := self._result(search, mask, after[0], outcome, None))
+                counts = np.sum([part.counts() for part in after], axis=0)
+                if problem.is_improved_by(counts) and problem.keeps_scores(_margins(after)):
+                    reached = float(problem.criteria.gap(counts))
+                    return (result := self._result(search, mask, after[0], found, None, reached))
             finally:
                 if result is None:
                     mask.undo(self.model)
-        held = self.settings.criteria.held_title
-        if outcome.candidates:
+        if found.candidates:
             reason = (
                 "no mask's gain survived a plain forward pass. Check that the model gives the same scores each time "
                 "it sees a batch in eval mode"
             )
         else:
             reason = (
-                f"no mask in {outcome.steps:,} steps lowered the gap while keeping {search.t:.4g} of the original "
-                f"{held}. A lower t, a larger budget or more layers may find one"
+                f"no mask in {found.steps:,} steps lowered the gap while keeping {search.t:.4g} of the original "
+                f"{problem.criteria.hold_title}. More rows, a lower t, a larger budget or more layers may find one"
             )
-        return self._result(search, NeuronMask.empty(self.model), self.rows, outcome, reason)
+        return self._result(search, NeuronMask.empty(self.model), self.rows, found, reason)
 
     def _result(
-        self, search: Search | None, mask: NeuronMask, after: ScoredRows, outcome: Outcome | None, reason: str | None
+        self,
+        search: Search | None,
+        mask: NeuronMask,
+        after: ScoredRows,
+        found: SearchResult | None,
+        reason: str | None,
+        gap: float | None = None,
     ) -> RepairResult:
         criteria, cut = self.settings.criteria, self.scorer.reader.cut
         margins, cells = self.rows.gathered()
@@ -181,14 +226,17 @@ class Repair:
             mask=mask,
             searched=compare(self.rows, after, criteria, cut, baseline, searched_counts),
             holdout=holdout,
-            steps=outcome.steps if outcome else 0,
+            steps=found.steps if found else 0,
             seconds=time.perf_counter() - self._started,
-            history=outcome.history if outcome else [],
+            history=found.history if found else [],
             baseline_cut=baseline,
             notes=list(dict.fromkeys(self.notes)),
             provenance={
                 "search": {"name": search.name, **_plain(asdict(search))} if search else {"name": "none"},  # type: ignore[call-overload]
                 "seed": self.settings.seed,
+                "hold": self.settings.hold,
+                "target_gap": self.settings.target_gap,
+                "searched_gap": float(criteria.gap(np.sum(self._searched_counts, axis=0))) if gap is None else gap,
                 "groups": self.settings.groups,
                 "scores": self.settings.reader.kind or "logits",
                 "threshold": float(self.settings.reader.threshold),
@@ -221,7 +269,7 @@ class Repair:
         layers: dict[str, Any] = modules_by_name(self.model)
         if any(not layers[site.name].weight.transpose(0, 1).flatten(1).any(dim=1).all() for site in self.layout.sites):
             self.notes.append(
-                "Some units were already dropped. If these are repaired weights, the losses in F1 add up: "
+                "Some units were already dropped. If these are repaired weights, the losses add up: "
                 "undo that repair first with load_result(path).mask.undo(model)."
             )
 
@@ -239,6 +287,10 @@ class Repair:
                 f"No two groups have rows to compare for {self.settings.criteria.title}: the groups {listing(groups)} "
                 f"have {sizes.tolist()} rows with labels 0 and 1. Pass more rows, or check the groups."
             )
+
+
+def _margins(parts: Sequence[ScoredRows]) -> np.ndarray:
+    return np.concatenate([part.margins for part in parts])
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:

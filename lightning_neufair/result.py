@@ -9,9 +9,9 @@ from lightning_neufair.masking.mask import NeuronMask
 from lightning_neufair.metrics.figures import Comparison, Figures
 from lightning_neufair.report.data import report_data
 from lightning_neufair.report.text import summary
-from lightning_neufair.search.base import Milestone
+from lightning_neufair.search.base import HistoryEntry
 
-FORMAT, VERSION = "lightning_neufair repair", 1
+FORMAT, VERSION = "lightning_neufair repair", 2
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,7 +29,7 @@ class RepairResult:
     holdout: Comparison | None
     steps: int
     seconds: float
-    history: list[Milestone]
+    history: list[HistoryEntry]
     baseline_cut: float  # The margin at which the threshold-only baseline decides.
     notes: list[str]
     provenance: dict[str, Any]  # Settings, versions and checksums, as built-in values.
@@ -41,6 +41,16 @@ class RepairResult:
     @property
     def after(self) -> Figures:
         return self.searched.after
+
+    @property
+    def target_reached(self) -> bool | None:
+        """Whether the gap is within `target_gap`: on held-out rows if there are any. None without a target."""
+        if (target := self.provenance["target_gap"]) is None:
+            return None
+        held_out = self.holdout is not None and self.holdout.held_out
+        return bool(
+            (self.holdout.after.gap if self.holdout and held_out else self.provenance["searched_gap"]) <= target
+        )
 
     def __repr__(self) -> str:
         return summary(self)
@@ -77,9 +87,17 @@ class RepairResult:
     def from_record(cls, record: object, source: object) -> "RepairResult":
         fields = dict(check_format(record, FORMAT, VERSION, source))
         with reporting_damage(source):
+            if fields["version"] == 1:
+                fields["provenance"] = fields["provenance"] | _not_in_version_1(fields)
             del fields["format"], fields["version"]
             fields["mask"] = NeuronMask.from_record(fields["mask"], source)
             fields["searched"] = Comparison.from_record(fields["searched"])
             fields["holdout"] = fields["holdout"] and Comparison.from_record(fields["holdout"])
-            fields["history"] = [Milestone(*milestone) for milestone in fields["history"]]
+            fields["history"] = [HistoryEntry(*milestone) for milestone in fields["history"]]
             return cls(**fields)
+
+
+def _not_in_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 had no target, and held F1 unless another score was asked for."""
+    hold = fields["searched"]["criteria"]["hold"]
+    return {"hold": None if hold == "f1" else (hold,), "target_gap": None, "searched_gap": None}

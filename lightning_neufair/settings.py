@@ -14,7 +14,7 @@ from lightning_neufair.rows.modes import uncompiled
 from lightning_neufair.rows.scorer import Precision, Scorer
 from lightning_neufair.rows.scores import ScoreReader
 from lightning_neufair.search.base import Search
-from lightning_neufair.search.guided import GuidedAnnealing
+from lightning_neufair.search.gradient.dropping import GuidedAnnealing
 
 
 class Settings:
@@ -26,13 +26,14 @@ class Settings:
         search: Search | None = None,
         metric: str = "equalized_odds",
         favorable: int = 1,
-        hold: str = "f1",
+        hold: str | Sequence[str] | None = None,
         groups: Sequence[Any] | None = None,
         layers: str | Sequence[str] | None = None,
         scores: str | None = None,
         threshold: float = 0.5,
         memory_gb: float = 2.0,
         seed: int = 0,
+        target_gap: float | None = None,
         **unknown: Any,
     ) -> None:
         for name, value in unknown.items():
@@ -44,10 +45,14 @@ class Settings:
         if search is not None and not isinstance(search, Search):
             raise TypeError(f"search must be a search object, such as SimulatedAnnealing(), not {search!r}.")
         check_number("memory_gb", memory_gb, 0)
+        if target_gap is not None:
+            check_number("target_gap (a fraction: 0.03 is three points)", target_gap, 0, 1)
         check_number("seed", seed, 0, 2**63 - 1, whole=True)
         self.step = step
         self.search = GuidedAnnealing() if search is None else search
-        self.criteria = Criteria(metric, favorable, hold)
+        self.hold = None if hold is None else _checked_hold(hold)
+        self.criteria = Criteria(metric, favorable, self.search.default_hold if self.hold is None else self.hold)
+        self.target_gap = None if target_gap is None else float(target_gap)
         self.groups = None if groups is None else _checked_groups(groups)
         self.layers = None if layers is None else _checked_layers(layers)
         self.reader = ScoreReader(scores, threshold)
@@ -56,6 +61,11 @@ class Settings:
 
     def scorer(self, model: nn.Module, precision: Precision = nullcontext) -> Scorer:
         return Scorer(uncompiled(model), self.step, self.reader, precision)
+
+
+def _checked_hold(hold: Any) -> tuple[str, ...]:
+    names = list(hold) if hasattr(hold, "__iter__") and not isinstance(hold, str) else [hold]
+    return tuple(dict.fromkeys(map(str, names)))
 
 
 def _checked_groups(groups: Any) -> list[Hashable]:

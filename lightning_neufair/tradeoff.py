@@ -1,4 +1,4 @@
-"""The frontier of the gap against F1."""
+"""The frontier of the gap against the scores that are held."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ from tabulate import tabulate
 from torch import nn
 
 from lightning_neufair.masking.mask import without_repair
+from lightning_neufair.metrics.criteria import DEFAULT_HOLD, SCORE_TITLES
 from lightning_neufair.repair import Data, Repair
 from lightning_neufair.report.text import wrap
 from lightning_neufair.report.words import decimal, points, pooling
@@ -31,7 +32,7 @@ class Frontier:
     def explore(cls, repair: Repair, floors: Sequence[float]) -> "Frontier":
         searches = [replace(repair.settings.search, t=t) for t in floors]  # type: ignore[type-var]
         if not searches:
-            raise ValueError("t must list one share of F1 or more, such as [0.99, 0.98, 0.95].")
+            raise ValueError("t must list one share or more, such as [0.99, 0.98, 0.95].")
         results = {}
         for search in sorted(searches, key=lambda search: -search.t):
             results[search.t] = repair.run(search)
@@ -48,22 +49,41 @@ class Frontier:
         return len(self.results)
 
     def rows(self) -> list[dict[str, Any]]:
-        """The table as one dict a point, ready for a DataFrame."""
-        return [
-            {"t": t, "repaired": result.repaired, "dropped": result.mask.num_dropped}
-            | {name: getattr(result.after, name) for name in ("gap", "f1", "accuracy", "balanced_accuracy")}
-            for t, result in self.results.items()
-        ]
+        """The table as one dict a point, ready for a DataFrame. Held-out figures begin with `holdout_`."""
+        table = []
+        for t, result in self.results.items():
+            row: dict[str, Any] = {"t": t, "repaired": result.repaired, "dropped": result.mask.num_dropped}
+            for prefix, rows in (("", result.searched), ("holdout_", result.holdout)):
+                if rows is not None:
+                    names = ("gap", *DEFAULT_HOLD, *rows.criteria.hold)
+                    row |= {prefix + name: getattr(rows.after, name) for name in names}
+                    row[f"{prefix}changed"] = rows.changed / rows.rows
+            table.append(row)
+        return table
 
     def __repr__(self) -> str:
         first = next(iter(self.results.values()))
-        lines = [["unrepaired", points(first.before.gap), decimal(first.before.held), "0"]]
+        blocks = ["On the validation rows, which were searched:", self._table("searched"), *map(wrap, pooling(first))]
+        if first.holdout:
+            advice = "A point that is chosen by these figures needs new rows to confirm it."
+            which = "held-out rows" if first.holdout.held_out else "holdout, which was also searched"
+            blocks = [f"On the {which}:", self._table("holdout"), advice, "", *blocks]
+        return "\n".join(blocks)
+
+    def _table(self, which: str) -> str:
+        first = getattr(next(iter(self.results.values())), which)
+        hold = first.criteria.hold
+
+        def cells(figures: Any) -> list[str]:
+            return [points(figures.gap), *(decimal(getattr(figures, name)) for name in hold)]
+
+        lines = [["unrepaired", *cells(first.before), "0.0", "0"]]
         for t, result in self.results.items():
+            rows = getattr(result, which)
             dropped = str(result.mask.num_dropped) if result.repaired else "left alone"
-            lines.append([f"{t:g}", points(result.after.gap), decimal(result.after.held), dropped])
-        headers = ["t", "gap (points)", first.searched.criteria.held_title, "units dropped"]
-        table = tabulate(lines, headers, disable_numparse=True)
-        return "\n".join(["On the validation rows, which were searched:", table, *map(wrap, pooling(first))])
+            lines.append([f"{t:g}", *cells(rows.after), points(rows.changed / rows.rows), dropped])
+        headers = ["t", "gap (points)", *(SCORE_TITLES[name] for name in hold), "% changed", "units dropped"]
+        return tabulate(lines, headers, disable_numparse=True)
 
     def plot(self) -> "Figure":
         from lightning_neufair.report.plots import frontier_plot  # Loads the plotting library.
@@ -72,13 +92,18 @@ class Frontier:
 
 
 def frontier(
-    model: nn.Module, data: Data, t: Sequence[float] = DEFAULT_FLOORS, *, extra_data: Data | None = None, **options: Any
+    model: nn.Module,
+    data: Data,
+    t: Sequence[float] = DEFAULT_FLOORS,
+    *,
+    extra_data: Data | None = None,
+    holdout: Data | None = None,
+    **options: Any,
 ) -> Frontier:
-    """Repair `model` once for each share `t` of F1 to keep, and leave it as it was.
+    """Repair `model` once for each share `t` of the scores to keep, and leave it as it was.
 
-    `options` are the keywords of `repair_model`. There is no `holdout`: choosing a point by held-out figures
-    would spend those rows.
+    `options` are the keywords of `repair_model`.
     """
     settings = Settings(**options)
     with without_repair(model, restore=True):
-        return Frontier.explore(Repair(settings.scorer(model), data, extra_data, None, settings, Team()), t)
+        return Frontier.explore(Repair(settings.scorer(model), data, extra_data, holdout, settings, Team()), t)

@@ -93,10 +93,24 @@ def test_repairing_again_starts_from_the_unrepaired_weights_of_the_latest_finish
     assert run in command("repair", QUICK, "hydra.run.dir=again")
     assert report(run)["repaired"]
     assert same_weights(state("again"), state(run))
-    for search in ("rescale", "sa", "rw", "single", "exhaustive"):
+    for search in ("rescale", "tune", "sa", "rw", "single", "exhaustive"):
         budget = "search.max_dropped=2" if search == "exhaustive" else QUICK
         command("repair", "run=again", f"search={search}", budget, "search.p=3.0", f"hydra.run.dir={search}")
         assert report(search)["test"]["before"] == report(run)["test"]["before"]
+
+
+def test_a_repair_keeps_the_runs_own_goals_unless_they_are_given(command, run):
+    command("repair", "search=sa", QUICK, "hydra.run.dir=paper")
+    assert (report(run)["hold"], report("paper")["hold"]) == (["f1", "accuracy", "balanced_accuracy"], ["f1"])
+    command("repair", "search=tune", "target_gap=0.05", "hold=[recall,auc]", QUICK, "hydra.run.dir=goals")
+    command("repair", "run=goals", QUICK, "hydra.run.dir=again")
+    assert (report("again")["hold"], report("again")["target_gap"]) == (["recall", "auc"], 0.05)
+
+
+def test_the_census_table_needs_no_download(command, monkeypatch):
+    monkeypatch.delenv("NEUFAIR_DATA", raising=False)
+    assert "Read 300,000 rows" in command("train", "dataset=acs_income", "trainer.max_epochs=1", "hydra.run.dir=out")
+    assert "larger than chance" in report("out")["verdict"]
 
 
 def test_one_seed_gives_one_run(command, run):

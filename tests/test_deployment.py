@@ -62,7 +62,7 @@ def test_damaged_foreign_and_newer_masks_get_clear_errors(repaired):
     mask = repaired[1].mask
     record = mask.to_record()
     for contents, message in [
-        (record | {"version": 2}, "Upgrade"),
+        (record | {"version": 99}, "Upgrade"),
         ({"weights": torch.ones(1)}, "does not hold"),
         ([1, 2], "not a checkpoint or a mask"),
         (record | {"layers": {"2": {"scales": 1}}}, "damaged"),

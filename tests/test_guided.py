@@ -3,15 +3,15 @@ import torch
 from torch import nn
 
 import lightning_neufair as nf
-from lightning_neufair.rows.modes import evaluating
-from lightning_neufair.search import focus
-from lightning_neufair.search.expedition import Expedition
+from lightning_neufair.masking.edit import Edit
+from lightning_neufair.rows.modes import differentiating, evaluating
+from lightning_neufair.search.gradient.state import SearchState
 
 from problems import problem_of
-from support import batches, biased_model, decisions, mlp, oracle, population, same_weights, train
+from support import batches, biased_model, decisions, mlp, oracle, population, same_weights, train, weights
 
 ROWS, EVERYONE = population(4000, seed=1), population(40_000, seed=2)
-guarded = pytest.mark.parametrize("kind", [nf.GuidedAnnealing, nf.Rescaling])
+guarded = pytest.mark.parametrize("kind", [nf.GuidedAnnealing, nf.Rescaling, nf.WeightTuning])
 
 
 @guarded
@@ -23,7 +23,7 @@ def test_the_true_gap_falls_by_half(kind):
     assert new_gap < gap / 2
     assert new_f1 > 0.97 * f1
     scales = torch.cat(list(result.mask.scales.values()))
-    assert bool(((scales == 0) | (scales == 1)).all()) == (kind is nf.GuidedAnnealing)
+    assert bool(((scales == 0) | (scales == 1)).all()) == (kind is not nf.Rescaling)
     assert 0 <= scales.min() <= scales.max() <= 4
 
 
@@ -132,7 +132,7 @@ def test_groups_of_one_row_do_not_block_the_repair():
     assert "fewer than 20" in result.notes[0]
 
 
-def test_very_many_rows_are_repaired_from_a_pool_with_the_floor_on_all():
+def test_very_many_rows_are_repaired_from_a_sample_with_the_floor_on_all():
     model, rows = biased_model(), population(200_000, seed=4)
     result = nf.repair_model(model, batches(rows, 4000), search=nf.GuidedAnnealing(t=0.99))
     (gap, f1), (new_gap, new_f1) = oracle(biased_model(), rows), oracle(model, rows)
@@ -165,11 +165,41 @@ def test_torchs_defaults_are_honoured_or_refused():
 
 
 @pytest.mark.parametrize("through_hooks", [False, True])
-def test_a_pool_of_rows_stands_for_each_cell_in_full(through_hooks, monkeypatch):
-    monkeypatch.setattr(focus, "POOL_ROWS", 5000)
-    problem = problem_of(model := biased_model(), EVERYONE, 4000, memory_gb=0 if through_hooks else 2)
-    with evaluating(model):
-        pool = Expedition(problem, None)._pool
-    assert (len(pool.weights) == 40_000) == through_hooks
-    sizes = pool.evaluator.cells.bincount(pool.weights).tolist()
-    assert sizes == pytest.approx((2 * EVERYONE[2] + EVERYONE[1]).bincount().tolist(), rel=1e-3)
+def test_the_sample_estimates_the_loss_on_all_rows(through_hooks):
+    problem = problem_of(model := biased_model(), EVERYONE, 1000, memory_gb=0 if through_hooks else 2)
+    edit = Edit(problem.evaluator.unmasked().index_fill(0, torch.tensor([1, 5, 30]), 0))
+    with evaluating(model), differentiating(model):
+        state = SearchState(problem, 0, None)
+        original = state.loss(0)
+        estimate = float(state.objective.loss(state.estimate(state.evaluator.margins(edit)[:, None]), torch.zeros_like))
+        state.examine(edit)
+    assert len(state.rows.weights) < 15_000
+    assert abs(estimate - state.loss(0)) < 0.006 < abs(original - state.loss(0))
+
+
+@guarded
+def test_the_same_people_change_whatever_the_seed(kind):
+    one, other = (nf.repair_model(biased_model(), batches(ROWS), search=kind(steps=36), seed=seed) for seed in (0, 1))
+    assert one.repaired
+    assert one.mask == other.mask
+
+
+def test_a_wide_layer_is_searched_through_a_shortlist():
+    model = biased_model((700,))
+    gap = oracle(model, EVERYONE)[0]
+    nf.repair_model(model, batches(ROWS))
+    assert oracle(model, EVERYONE)[0] < gap / 2
+
+
+def test_a_linear_model_is_pointed_to_tuning_which_repairs_it():
+    model = train(mlp(), population(3000, seed=100), steps=200)
+    (gap, f1), original = oracle(model, EVERYONE), weights(model)
+    with pytest.raises(ValueError, match="WeightTuning"):
+        nf.repair_model(model, batches(ROWS))
+    result = nf.repair_model(model, batches(ROWS), search=nf.WeightTuning())
+    assert oracle(model, EVERYONE)[0] < gap / 2
+    assert oracle(model, EVERYONE)[1] > 0.975 * f1
+    assert "tuned the weights of 1 layer" in str(result)
+    result.mask.save("tuned.mask")
+    nf.NeuronMask.load("tuned.mask").undo(model)
+    assert same_weights(model, original)

@@ -11,8 +11,8 @@ import lightning_neufair as nf
 from lightning_neufair.evaluation.counter import MaskCounter
 from lightning_neufair.evaluation.incremental import IncrementalCounter, fastest_counter
 from lightning_neufair.rows.modes import evaluating
-from lightning_neufair.search.cost import Judge
-from lightning_neufair.search.walk import Walk, temperature_for
+from lightning_neufair.search.paper.cost import CostFunction
+from lightning_neufair.search.paper.walk import Walk, temperature_for
 
 from problems import problem_of
 from support import INPUTS, batches, biased_model, logits_of, mlp, population, train
@@ -129,14 +129,14 @@ def test_exhaustive_refuses_a_space_that_it_cannot_finish():
 
 
 def test_the_cost_is_equation_2():
-    problem = problem_of(biased_model(), PAIRS)
+    problem = problem_of(biased_model(), PAIRS, search=nf.SimulatedAnnealing())
     original_gap, original_f1 = gap_and_f1(problem.counts)
     rng, penalised = np.random.default_rng(0), set()
     for _ in range(50):
         counts = problem.counts + rng.integers(0, 12, problem.counts.shape)
         gap, f1 = gap_and_f1(counts)
         penalised.add(below := f1 < 0.98 * original_f1)
-        assert Judge(problem, 2.5, None).cost(counts)[0] == pytest.approx(gap + 2.5 * original_gap * below)
+        assert CostFunction(problem, 2.5, None)(counts, []) == pytest.approx(gap + 2.5 * original_gap * below)
     assert penalised == {True, False}
 
 
@@ -157,7 +157,7 @@ def test_a_walk_stays_within_its_bounds_and_proposes_neighbours_evenly():
     model = biased_model()
     problem = problem_of(model, PAIRS)
     with evaluating(model), fastest_counter(problem.evaluator) as counter:
-        walk = Walk(problem, counter, Judge(problem, 3, None), range(2, 5))
+        walk = Walk(problem, counter, CostFunction(problem, 3, None), range(2, 5))
     sizes = set()
     for _ in range(500):
         walk.move(*walk.propose())

@@ -22,6 +22,7 @@ SEARCHES = [
     nf.RandomWalk(steps=2000),
     nf.SingleNeuron(),
     nf.Exhaustive(max_dropped=2),
+    nf.WeightTuning(steps=60),
 ]
 each_search = pytest.mark.parametrize("search", SEARCHES, ids=lambda search: search.name)
 QUICK = SEARCHES[2]

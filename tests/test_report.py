@@ -126,8 +126,16 @@ def test_the_frontier_leaves_the_model_alone_and_any_point_can_be_taken():
     assert frontier[0.98].mask == nf.repair_model(model, batches(ROWS), search=SEARCH).mask
 
 
+def test_the_frontier_gives_held_out_figures():
+    model = biased_model()
+    frontier = nf.frontier(model, batches(ROWS), t=[0.99, 0.9], holdout=[UNSEEN])
+    assert str(frontier).index("held-out rows") < str(frontier).index("validation rows")
+    frontier[0.9].mask.apply(model)
+    assert (frontier.rows()[1]["holdout_gap"], frontier.rows()[1]["holdout_f1"]) == pytest.approx(oracle(model, UNSEEN))
+
+
 def test_a_score_that_was_not_held_is_pointed_out_when_it_falls():
-    result = repair()
+    result = repair(hold="f1")
     assert "did not hold" not in str(result)
     joint = np.zeros_like(result.holdout.joint)
     joint[:2, 0, 0], joint[:2, 1, :, 1] = [300, 200], [150, 350]
@@ -148,7 +156,7 @@ def test_a_held_score_that_misses_its_floor_on_new_rows_is_pointed_out(lost, poi
     joint = np.zeros_like(result.holdout.joint)
     joint[:2, 0, 0, 0], joint[:2, 1, 1] = 500, [lost, 500 - lost]
     result = replace(result, holdout=replace(result.holdout, joint=joint))
-    kept = f"keep only {2 * (500 - lost) / (1000 - lost):.1%} of their F1"
+    kept = f"have {2 * (500 - lost) / (1000 - lost):.1%} of their original F1"
     for text in (" ".join(str(result).split()), result.to_html(), str(result.to_dict()["cautions"])):
         assert (kept in text) == pointed_out
 
@@ -164,11 +172,13 @@ def test_a_group_that_is_worse_off_is_told_by_how_much():
 
 
 def test_validation_rows_that_miss_a_pooled_floor_are_explained():
-    options = {"search": nf.GuidedAnnealing(steps=60, t=1), "extra_data": [UNSEEN]}
+    options = {"search": nf.GuidedAnnealing(steps=60, t=0.99), "extra_data": [UNSEEN], "hold": "f1"}
     explained = set()
     for seed in range(6):
         result = nf.repair_model(biased_model(), [population(150, seed=seed)], **options)
-        missed = result.repaired and (result.after.f1 < result.before.f1 or result.after.gap >= result.before.gap)
+        missed = result.repaired and (
+            result.after.f1 < 0.99 * result.before.f1 or result.after.gap >= result.before.gap
+        )
         assert ("6,150 rows together" in " ".join(result.to_dict()["cautions"])) == missed
         explained.add(missed)
     assert explained == {False, True}

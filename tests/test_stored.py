@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 import lightning_neufair as nf
 from lightning_neufair.training.classifier import Classifier
@@ -11,6 +12,7 @@ from lightning_neufair.training.classifier import Classifier
 from support import same_weights
 
 VERSION_1 = Path(__file__).parent / "stored" / "version-1"
+VERSION_2 = VERSION_1.with_name("version-2")
 
 
 def test_a_run_scores_and_reports_as_it_did():
@@ -31,3 +33,16 @@ def test_a_mask_undoes_and_redoes_its_checkpoints_repair():
     assert not same_weights(model, repaired)
     mask.apply(model)
     assert same_weights(model, repaired)
+
+
+def test_a_version_1_run_is_repaired_again_with_todays_default_floors():
+    assert nf.load_result(VERSION_1 / "model.ckpt").provenance["hold"] is None
+
+
+def test_a_version_2_mask_tunes_and_undoes_its_model():
+    saved, mask = torch.load(VERSION_2 / "weights.pt", weights_only=True), nf.NeuronMask.load(VERSION_2 / "tuned.mask")
+    state = {name: value.clone() for name, value in saved["original"].items()}
+    mask.apply(state)
+    assert same_weights(state, saved["repaired"])
+    mask.undo(state)
+    assert same_weights(state, saved["original"])

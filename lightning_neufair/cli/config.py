@@ -49,7 +49,8 @@ class TrainConfig:
     search: SearchConfig
     trainer: dict[str, Any]
     metric: str
-    hold: str
+    hold: Any
+    target_gap: float | None
     layers: Any
     frontier: list[float] | None
     seed: int
@@ -83,7 +84,8 @@ class RepairConfig:
     data: str | None
     search: SearchConfig
     metric: str | None
-    hold: str | None
+    hold: Any
+    target_gap: float | None
     layers: Any
     frontier: list[float] | None
     seed: int | None

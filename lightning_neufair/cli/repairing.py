@@ -13,12 +13,13 @@ from lightning_neufair.data.splits import TEST, TRAIN, VALIDATION
 from lightning_neufair.repair import Repair
 from lightning_neufair.report.text import summary
 from lightning_neufair.result import RepairResult
-from lightning_neufair.search.annealing import RandomWalk, SimulatedAnnealing
 from lightning_neufair.search.base import Search
-from lightning_neufair.search.exhaustive import Exhaustive, SingleNeuron
-from lightning_neufair.search.guided import GuidedAnnealing
-from lightning_neufair.search.paper import PaperSearch
-from lightning_neufair.search.rescaling import Rescaling
+from lightning_neufair.search.gradient.dropping import GuidedAnnealing
+from lightning_neufair.search.gradient.rescaling import Rescaling
+from lightning_neufair.search.gradient.tuning import WeightTuning
+from lightning_neufair.search.paper.annealing import RandomWalk, SimulatedAnnealing
+from lightning_neufair.search.paper.base import BoundedSearch
+from lightning_neufair.search.paper.exhaustive import Exhaustive, SingleNeuron
 from lightning_neufair.settings import Settings
 from lightning_neufair.tabular import TableModel
 from lightning_neufair.team import Team
@@ -26,7 +27,8 @@ from lightning_neufair.tradeoff import Frontier
 from lightning_neufair.training.perceptron import Perceptron
 
 SEARCHES: dict[str, Any] = {
-    kind.name: kind for kind in (GuidedAnnealing, SimulatedAnnealing, RandomWalk, SingleNeuron, Exhaustive, Rescaling)
+    kind.name: kind
+    for kind in (GuidedAnnealing, SimulatedAnnealing, RandomWalk, SingleNeuron, Exhaustive, Rescaling, WeightTuning)
 }
 
 
@@ -38,10 +40,12 @@ def repair(options: RepairConfig, folder: Path) -> None:
     search = build_search(options.search, task.recipe.max_dropped, options.frontier)
     repair_options: dict[str, Any] = {
         "metric": options.metric or criteria.metric,
-        "hold": options.hold or criteria.hold,
         "layers": options.layers,
-        "seed": earlier.result.provenance["seed"] if options.seed is None else options.seed,
     }
+    for name in ("hold", "target_gap", "seed"):
+        repair_options[name] = (
+            earlier.result.provenance[name] if getattr(options, name) is None else getattr(options, name)
+        )
     Settings(**repair_options)
     print(
         f"Starting from the unrepaired weights of {runs.shown(source)} ({earlier.result.provenance['data']}).",
@@ -67,7 +71,7 @@ def build_search(options: SearchConfig, paper_bound: int | None, frontier: list[
     for name in sorted(given.keys() - known):
         # Not an error, so that one sweep can cover several searches.
         print(f"search.{name} has no effect on search={options.name}.")
-    if issubclass(kind, PaperSearch):
+    if issubclass(kind, BoundedSearch):
         given = {"max_dropped": paper_bound} | given
     search = kind(**{name: value for name, value in given.items() if name in known})
     for t in frontier or ():
@@ -118,6 +122,8 @@ def repair_and_write(
     else:
         result = prepared.run(search)
     result = described(result, dataset)
+    if frontier is not None:  # The test rows speak for the point that is taken, and must not help to choose it.
+        frontier = Frontier({t: replace(each, holdout=None) for t, each in frontier.results.items()})
     written = runs.write_run(folder, replace(start, task=dataset.task, result=result), options, frontier)
     if frontier is not None:
         print(f"\n{frontier}\nTo take a point, repair again with search.t= set to it.")

@@ -28,8 +28,8 @@ def train(options: TrainConfig, folder: Path) -> None:
     if is_first_rank:
         runs.check_unused(folder)
     search = build_search(options.search, options.dataset.max_dropped, options.frontier)
-    repair_options = {name: getattr(options, name) for name in ("metric", "hold", "layers", "seed")}
-    settings = Settings(**repair_options)
+    repair_options = {name: getattr(options, name) for name in ("metric", "hold", "target_gap", "layers", "seed")}
+    settings = Settings(search=search, **repair_options)
     _check_trainer_options(options.trainer)
 
     dataset = Dataset.build(options.dataset, options.seed)

@@ -62,7 +62,7 @@ def _recorded(scorer: Scorer, sites: Sequence[Site], rows: ScoredRows, probe: Ga
         if replay is not None:
             path = tuple(call.name for call in replay.calls)
             if path not in faithful:
-                faithful[path] = _replays_as(replay, through_hooks.margins(probe), probe)
+                faithful[path] = _replays_as(replay, through_hooks.margins({}, probe), probe)
             if faithful[path] and (budget := budget - replay.bytes) >= 0:
                 yield replay
                 continue
@@ -72,7 +72,7 @@ def _recorded(scorer: Scorer, sites: Sequence[Site], rows: ScoredRows, probe: Ga
 def _joined(replays: list[Replay], probe: Gating) -> list[Replay]:
     """Join the replays if a reversed sample of the rows keeps its margins; rows may depend on their batch."""
     whole, firsts = Replay.join(replays), replays[: max(1, PROBE_ROWS // replays[0].rows)]
-    reference = torch.cat([each.margins(probe) for each in firsts])
+    reference = torch.cat([each.margins({}, probe) for each in firsts])
     sample = torch.arange(len(reference) - 1, -1, -max(2, len(reference) // PROBE_ROWS))
     if whole.by_row and _replays_as(whole.take(sample), reference[sample], probe):
         return [replace(whole, separable=True)]
@@ -81,6 +81,6 @@ def _joined(replays: list[Replay], probe: Gating) -> list[Replay]:
 
 def _replays_as(replay: Replay, reference: Tensor, probe: Gating) -> bool:
     try:
-        return agree(replay.margins(probe), reference, replay.rounding)
+        return agree(replay.margins({}, probe), reference, replay.rounding)
     except (RuntimeError, IndexError, ValueError, AssertionError):
         return False  # Shapes that were recorded for one batch need not fit other rows.

@@ -53,7 +53,7 @@ def dense_chain(evaluator: Evaluator) -> list[Link] | None:
         link.weight, link.bias = link.weight.cpu(), link.bias.cpu()
     # Probabilities lose their precision far from the threshold, where only the sign matters.
     reach = 5 if first.scorer.reader.kind == "probabilities" else torch.inf
-    margins, reference = (each.clamp(-reach, reach) for each in (values.flatten(), first.margins(gating)))
+    margins, reference = (each.clamp(-reach, reach) for each in (values.flatten(), first.margins({}, gating)))
     return links if agree(margins, reference, first.rounding) else None
 
 

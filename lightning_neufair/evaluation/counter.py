@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_neufair.evaluation.evaluator import Evaluator
+from lightning_neufair.masking.edit import Edit
 
 CALL_OVERHEAD = 2e6  # Python's cost for one piece, in multiply-adds.
 
@@ -24,7 +25,7 @@ class MaskCounter:
         self.scales[unit] = 1 - self.scales[unit]
 
     def counts(self) -> np.ndarray:
-        return self.evaluator.local_counts(self.evaluator.margins(self.scales))
+        return self.evaluator.local_counts(self.evaluator.margins(Edit(self.scales)))
 
     def counts_after(self, unit: int) -> np.ndarray:
         """The counts if `unit` were flipped. The array is valid until the next call."""

@@ -1,7 +1,9 @@
-"""The searched rows as a function of the units' scales."""
+"""The searched rows as a function of an edit to the model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,30 +13,32 @@ from torch.utils.checkpoint import checkpoint
 from lightning_neufair.evaluation.caching import PIECE_ROWS, cached_pieces
 from lightning_neufair.evaluation.pieces import Piece, Replay
 from lightning_neufair.masking.discovery import Layout
-from lightning_neufair.masking.sites import gating_by
+from lightning_neufair.masking.edit import Edit
+from lightning_neufair.masking.sites import gating_by, modules_by_name
 from lightning_neufair.metrics.counts import cell_of
 from lightning_neufair.rows.scored import ScoredRows
 from lightning_neufair.rows.scorer import Scorer
 from lightning_neufair.team import Team
 
-NOT_DIFFERENTIABLE = (
-    "This search needs gradients of the scores with respect to the hidden units, and this model gives none. "
-    "Use search=SimulatedAnnealing() (`search=sa`), which needs only forward passes."
-)
+
+class NotDifferentiable(ValueError):
+    def __init__(self, cause: str = "") -> None:
+        super().__init__(
+            "This search needs gradients of the scores with respect to the hidden units, and this model gives none. "
+            f"Use search=SimulatedAnnealing() (`search=sa`), which needs only forward passes. {cause}".strip()
+        )
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """This rank's rows. Scales are one vector over all sites: 1 keeps a unit and 0 drops it.
-
-    Only the pieces run on the model's device. What goes in and comes out is on the CPU, where a search's many
-    small sums are faster than on a GPU, and are added in a fixed order.
-    """
+    """This rank's rows. Margins come out on the model's device."""
 
     pieces: Sequence[Piece]
     cells: Tensor
     num_groups: int
     layout: Layout
+    weights: list[Tensor]  # Of the searched layers.
+    cut: float  # The threshold, as a logit.
     team: Team
     device: torch.device
     memory: float  # Bytes that a backward pass or an incremental evaluator may hold.
@@ -46,7 +50,10 @@ class Evaluator:
             cached = sum(piece.bytes for piece in pieces if isinstance(piece, Replay))
             pieces += cached_pieces(scorer, layout.sites, rows, memory - cached)
         cells = torch.from_numpy(np.concatenate([rows.cells for rows in parts]))
-        return cls(pieces, cells, len(parts[0].groups), layout, parts[0].team, scorer.device, memory)
+        layers: dict[str, Any] = modules_by_name(scorer.model)
+        weights = [layers[site.name].weight for site in layout.sites]
+        groups, team = len(parts[0].groups), parts[0].team
+        return cls(pieces, cells, groups, layout, weights, scorer.reader.cut, team, scorer.device, memory)
 
     @property
     def units(self) -> int:
@@ -59,35 +66,26 @@ class Evaluator:
     def unmasked(self) -> Tensor:
         return torch.ones(self.units)
 
-    def margins(self, scales: Tensor) -> Tensor:
-        def run(piece: Piece, scales: Tensor) -> Tensor:
-            return piece.margins(gating_by(self.layout.sites, scales))
-
-        scales = scales.to(self.device)
-        if scales.requires_grad and 4 * self.layout.load.values * len(self.cells) > self.memory:
-            parts = [checkpoint(run, piece, scales, use_reentrant=False) for piece in self.pieces]
+    def margins(self, edit: Edit) -> Tensor:
+        """The edit goes into the weights, which are far smaller than the activations."""
+        sites, replacements = self.layout.sites, {}
+        scales = edit.scales.to(self.device).split([site.units for site in sites])
+        for index, (site, weight) in enumerate(zip(sites, self.weights, strict=True)):
+            edited = site.scale(weight, scales[index])
+            replacements[weight] = (edited + edit.deltas[index]).to(weight.dtype) if edit.deltas else edited
+        if torch.is_grad_enabled() and 4 * self.layout.load.values * len(self.cells) > self.memory:
+            parts = [checkpoint(partial(piece.margins, replacements), use_reentrant=False) for piece in self.pieces]
         else:
-            parts = [run(piece, scales) for piece in self.pieces]
-        return torch.cat(parts).cpu()
-
-    def sum_by_cell(self, values: Tensor, weights: Tensor, rows: slice = slice(None)) -> Tensor:
-        """Weigh [rows, columns] and sum it into [group, label, columns], on this rank alone."""
-        sums = values.new_zeros(self.num_cells + 1, values.shape[1])
-        if values.shape[1] > self.num_cells:  # Then a product is faster than scattered sums.
-            members = sums.new_zeros(len(values), len(sums)).scatter_(1, self.cells[rows, None], weights[rows, None])
-            with torch.autocast("cpu", enabled=False):
-                sums = members.T @ values
-        else:
-            sums = sums.scatter_add(0, self.cells[rows, None].expand_as(values), values * weights[rows, None])
-        return sums[:-1].unflatten(0, (-1, 2))
+            parts = [piece.margins(replacements) for piece in self.pieces]
+        return edit.gain * (torch.cat(parts) + edit.shift)
 
     def local_counts(self, margins: Tensor) -> np.ndarray:
-        found = torch.bincount(2 * self.cells + (margins > 0), minlength=2 * self.num_cells)
+        found = torch.bincount(2 * self.cells + (margins > 0).cpu(), minlength=2 * self.num_cells)
         return found[: 2 * self.num_cells].view(-1, 2, 2).numpy()
 
-    def slopes(self, scales: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yield each piece's rows, their margins, and each margin's derivative by each scale, as [rows, units]."""
-        sites, start = self.layout.sites, 0
+    def jacobian(self, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """The margins, and each one's derivative by each scale as [rows, units], from one backward pass."""
+        sites = self.layout.sites
         gating = gating_by(sites, scales.detach().to(self.device).requires_grad_())
         seen: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -95,37 +93,55 @@ class Evaluator:
             seen[index] = inputs.detach(), gating(index, inputs)
             return seen[index][1]
 
-        for piece in self.pieces:
+        sizes = [piece.rows for piece in self.pieces]
+        margins = torch.empty(sum(sizes), dtype=torch.float32, device=self.device)
+        jacobian = margins.new_zeros(len(margins), self.units)
+        for piece, its_margins, block in zip(self.pieces, margins.split(sizes), jacobian.split(sizes), strict=True):
             seen.clear()
             with torch.enable_grad():
-                margins = piece.margins(remembering)
-                gradients = gradient(margins.sum(), [gated for _, gated in seen.values()])
-            by_site = [margins.new_zeros(piece.rows, site.units) for site in sites]
+                outputs = piece.margins({}, remembering)
+                gradients = gradient(outputs.sum(), [gated for _, gated in seen.values()])
+            its_margins.copy_(outputs.detach())
+            by_site = block.split([site.units for site in sites], dim=1)
             for (index, (inputs, _)), upstream in zip(seen.items(), gradients, strict=True):
-                by_site[index] = sites[index].sum_by_row_and_unit(inputs * upstream, piece.rows).float()
-            yield slice(start, start + piece.rows), margins.detach().cpu(), torch.cat(by_site, dim=1).cpu()
-            start += piece.rows
+                by_site[index].copy_(sites[index].sum_by_row_and_unit(inputs * upstream, piece.rows))
+        return margins, jacobian
 
-    def sample(self, chances: Tensor, generator: torch.Generator) -> tuple["Evaluator", Tensor, Tensor]:
+    def sample(self, chances: Tensor, order: Tensor) -> tuple["Evaluator", Tensor, Tensor]:
         """Keep each row with its chance. Return the smaller evaluator, its rows' positions here, and their weights.
 
+        The sample is systematic along `order`, so it is spread evenly over that and needs no random numbers.
         Rows that cannot be separated from their batch are kept or left together.
         """
+        sizes = [piece.rows for piece in self.pieces]
+        chances, order = chances.cpu(), order.cpu()
+        picked = torch.zeros(len(chances), dtype=torch.bool).index_put((order,), _systematic(chances[order]))
+        piece_chances = torch.stack([part.mean() for part in chances.split(sizes)])
+        picked_pieces = _systematic(piece_chances)
         pieces: list[Piece] = []
+        part: Piece
         positions, weights, start = [], [], 0
-        for piece, chance in zip(self.pieces, chances.split([piece.rows for piece in self.pieces]), strict=True):
-            if not piece.separable:
-                chance = chance.mean().expand(piece.rows)
-            if not pieces and piece is self.pieces[-1]:
-                chance = torch.ones_like(chance) if not piece.separable else chance.index_fill(0, torch.tensor(0), 1)
-            rows = (torch.rand(piece.rows if piece.separable else 1, generator=generator) < chance).nonzero().flatten()
+        for index, piece in enumerate(self.pieces):
+            if isinstance(piece, Replay) and piece.separable:
+                rows = picked[start : start + piece.rows].nonzero().flatten()
+                part, chance = piece.take(rows), chances[start + rows]
+            else:
+                rows = torch.arange(piece.rows if picked_pieces[index] else 0)
+                part, chance = piece, piece_chances[index].expand(len(rows))
             if len(rows):
-                _append(pieces, piece.take(rows) if isinstance(piece, Replay) and piece.separable else piece)
+                _append(pieces, part)
                 positions.append(start + rows)
-                weights.append(1 / chance[rows])
+                weights.append(1 / chance)
             start += piece.rows
         kept = torch.cat(positions)
-        return replace(self, pieces=pieces, cells=self.cells[kept]), kept, torch.cat(weights)
+        smaller = replace(self, pieces=pieces, cells=self.cells[kept])
+        return smaller, kept.to(self.device), torch.cat(weights).to(self.device)
+
+
+def _systematic(chances: Tensor) -> Tensor:
+    """Pick the items at which the running sum of the chances passes a whole number, the first among them."""
+    passed = chances.double().cumsum(0).ceil()
+    return torch.diff(passed, prepend=passed.new_zeros(1)) > 0
 
 
 def _append(pieces: list[Piece], piece: Piece) -> None:
@@ -145,10 +161,10 @@ def _append(pieces: list[Piece], piece: Piece) -> None:
 
 def gradient(value: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if not value.requires_grad:
-        raise ValueError(NOT_DIFFERENTIABLE)
+        raise NotDifferentiable
     try:
         return torch.autograd.grad(value, inputs, materialize_grads=True)
     except RuntimeError as error:
         if "not implemented" in str(error) or "inplace operation" in str(error):
-            raise ValueError(f"{NOT_DIFFERENTIABLE} ({error})") from error
+            raise NotDifferentiable(f"({error})") from error
         raise

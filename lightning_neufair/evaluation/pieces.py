@@ -1,19 +1,36 @@
 """Some rows, and the means to compute their margins under a mask."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from lightning_neufair.masking.sites import Gating, hooked
+from lightning_neufair.masking.sites import Gating, calling_hooks, hooked
 from lightning_neufair.masking.trace import LAYER_CALLS, Call, Slot, Trace, substitute, tensors_in
 from lightning_neufair.rows.batches import Batches
 from lightning_neufair.rows.scorer import Scorer
 
 # How far rounding can move a margin, as a share of the largest. A GPU may multiply float32 with a shorter mantissa.
 ROUNDING, GPU_ROUNDING, HALF_ROUNDING = 1e-4, 3e-3, 3e-2
+
+Replacements = Mapping[Tensor, Tensor]  # Values to use in place of some of the model's parameters.
+
+
+class Replacing(TorchFunctionMode):
+    """Hands torch's functions the replacements, so that gradients reach those and the model stays as it is."""
+
+    def __init__(self, replacements: Replacements) -> None:
+        super().__init__()
+        self.replacements = replacements
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def replaced(value: Any) -> Any:
+            return self.replacements.get(value, value) if isinstance(value, nn.Parameter) else value
+
+        return func(*map(replaced, args), **{name: replaced(value) for name, value in (kwargs or {}).items()})
 
 
 @dataclass(frozen=True)
@@ -27,9 +44,10 @@ class HookedBatch:
     rows: int
     separable = False
 
-    def margins(self, gating: Gating) -> Tensor:
-        with hooked(self.modules, gating):
-            return self.scorer.margins(self.batches[self.index])
+    def margins(self, replacements: Replacements, gating: Gating | None = None) -> Tensor:
+        with calling_hooks() if gating is None else hooked(self.modules, gating):
+            scores = self.scorer(self.batches[self.index], around=Replacing(replacements))[0]
+        return self.scorer.reader.margins(scores)
 
 
 @dataclass(frozen=True)
@@ -84,13 +102,13 @@ class Replay:
             return HALF_ROUNDING
         return ROUNDING if self.scorer.device.type == "cpu" else GPU_ROUNDING
 
-    def margins(self, gating: Gating) -> Tensor:
+    def margins(self, replacements: Replacements, gating: Gating | None = None) -> Tensor:
         with self.scorer.precision():
-            scores = self._scores(gating)
+            scores = self._scores(replacements, gating)
         return self.scorer.reader.margins(scores)
 
-    def _scores(self, gating: Gating) -> Tensor:
-        values = self.fixed | self.by_row
+    def _scores(self, replacements: Replacements, gating: Gating | None) -> Tensor:
+        values = {slot: replacements.get(tensor, tensor) for slot, tensor in self.fixed.items()} | self.by_row
 
         def resolve(marker: Slot | RowCount) -> Any:
             return values[marker.index] if isinstance(marker, Slot) else self.rows
@@ -99,7 +117,7 @@ class Replay:
             if call.in_place and (call.inputs[0] in self.by_row or call.inputs[0] in self.fixed):
                 values[call.inputs[0]] = values[call.inputs[0]].clone()
             args, kwargs = substitute((call.args, call.kwargs), (Slot, RowCount), resolve)
-            if position in self.sites:
+            if gating and position in self.sites:
                 args = (gating(self.sites[position], args[0]), *args[1:])
             result = call.function(*args, **kwargs)
             values.update(zip(call.outputs, tensors_in(args[0] if result is None else result), strict=True))

@@ -24,13 +24,14 @@ MOST_MULTIPLY_ADDS = 500_000
 class Layout:
     sites: list[Site]  # In the order of the forward pass.
     load: Load  # Of one row, from the first site on.
+    output: str  # The last layer that can be edited.
 
     @property
     def units(self) -> int:
         return sum(site.units for site in self.sites)
 
 
-def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None) -> Layout:
+def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, needs_hidden_units: bool) -> Layout:
     """Trace one batch, and choose the sites that `patterns` name or else the hidden units nearest the output."""
     layers = {name: module for name, module in modules_by_name(scorer.model).items() if isinstance(module, LAYER_TYPES)}
     names = list(layers)
@@ -70,8 +71,13 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None) -> L
             if structure.load_from(usable[name]).multiply_adds > MOST_MULTIPLY_ADDS * rows:
                 break
             chosen.insert(0, name)
+    elif usable and not needs_hidden_units:
+        chosen = list(usable)[-1:]
     else:
-        remedy = f"To drop a layer's inputs anyway, name it with layers=, from {listing(usable)}." if usable else ""
+        remedy = (
+            "search=WeightTuning() (`search=tune`) needs none. To drop a layer's inputs anyway, name it with layers=, "
+            f"from {listing(usable)}."
+        ) * bool(usable)
         obstacles = "".join(f" {name!r} {why}." for name, why in list(verdicts.items())[-3:] if isinstance(why, str))
         raise ValueError(
             "Found no hidden units to drop: that takes an nn.Linear or a convolution which is the only consumer "
@@ -84,7 +90,7 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None) -> L
         span = structure.span(call.inputs[0], call)
         sites.append(Site(name, shape[1] // span, span, len(shape) - 2))
     heaviest = max(structure.load_from(usable[name]) for name in chosen)
-    return Layout(sites, Load(*(total / rows for total in heaviest)))
+    return Layout(sites, Load(*(total / rows for total in heaviest)), list(usable)[-1])
 
 
 def _call_or_obstacle(layer: Any, calls: int, owners: Counter[int], trace: Trace, structure: Structure) -> Call | str:

@@ -1,20 +1,23 @@
-"""A repair as data: which units are dropped or scaled, and what it takes to undo that exactly."""
+"""A repair as data: what it drops, scales or tunes, and what it takes to undo that exactly."""
 
+import copy
 import hashlib
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_neufair.files import PathLike, check_format, load_tensors, reporting_damage, save_tensors
-from lightning_neufair.masking.sites import Site, gating_by, hooked, modules_by_name, plain_name
+from lightning_neufair.masking.edit import Edit, OutputCorrection, OutputLayer
+from lightning_neufair.masking.sites import Site, calling_hooks, modules_by_name, plain_name
 from lightning_neufair.rows.modes import uncompiled
 
-FORMAT, VERSION = "lightning_neufair mask", 1
+FORMAT, VERSION = "lightning_neufair mask", 2
 
 Weights = nn.Module | Mapping[str, Any]  # A model or its state dict.
 
@@ -61,12 +64,21 @@ def fingerprint(weights: Weights) -> str:
 @dataclass(frozen=True, eq=False)
 class LayerMask:
     scales: Tensor  # One for each unit; 0 drops it.
-    columns: Tensor  # The original weight columns of the units whose scale is not 1.
-    shift: float = 0.0  # Added to the last entry of the bias.
-    bias: Tensor | None = None  # The original bias, where it is shifted.
+    columns: Tensor  # The original weight columns that change.
+    delta: Tensor | None = None  # Added to the whole weight, where it is tuned.
 
     def column_scales(self, weight: Tensor) -> Tensor:
         return self.scales.repeat_interleave(weight.shape[1] // len(self.scales)).to(weight.device)
+
+    def changed_columns(self, weight: Tensor) -> Tensor:
+        return (self.column_scales(weight) != 1) | (self.delta is not None)
+
+    def write(self, weight: Tensor, repair: bool) -> None:
+        changed, columns = self.changed_columns(weight), self.columns.to(weight.device)
+        if repair:
+            repaired = columns * self.column_scales(weight)[changed].view(-1, *[1] * (weight.ndim - 2))
+            columns = (repaired if self.delta is None else repaired + self.delta.to(weight.device)).to(columns.dtype)
+        weight[:, changed] = columns.to(weight.dtype)
 
 
 def _key(layer: str, parameter: str) -> str:
@@ -75,7 +87,7 @@ def _key(layer: str, parameter: str) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NeuronMask:
-    """The units that a repair drops or scales, tied to the weights that it was found for.
+    """What a repair changes, tied to the weights that it was found for.
 
     Layers are named by the module that consumes the units. `apply` and `undo` take a model or a state
     dict, change it in place, and do nothing if it is already in the asked state.
@@ -84,6 +96,8 @@ class NeuronMask:
     original: str  # Fingerprints of the weights before and after.
     repaired: str
     layers: dict[str, LayerMask] = field(default_factory=dict)
+    correction: OutputCorrection | None = None
+    uncorrected: dict[str, Tensor] = field(default_factory=dict)  # The output layer's original parameters.
 
     @classmethod
     def empty(cls, model: nn.Module) -> "NeuronMask":
@@ -91,22 +105,22 @@ class NeuronMask:
         return cls(digest, digest)
 
     @classmethod
-    def fold(cls, model: nn.Module, sites: Sequence[Site], scales: Tensor, shift: float = 0.0) -> "NeuronMask":
-        """Make the mask with these scales, and a shift of the last site's bias. The model is left as it was."""
+    def fold(cls, model: nn.Module, sites: Sequence[Site], edit: Edit, output: OutputLayer) -> "NeuronMask":
+        """Make the mask for an edit. The model is left as it was."""
         state, layers = _state(model), {}
-        for site, part in zip(sites, scales.float().cpu().split([site.units for site in sites]), strict=True):
-            changed = (part != 1).repeat_interleave(site.span)
-            columns = state[_key(site.name, "weight")].cpu()[:, changed]
-            if shift and site is sites[-1]:
-                layers[site.name] = LayerMask(
-                    part.clone(), columns, shift, state[_key(site.name, "bias")].cpu().clone()
-                )
-            else:
-                layers[site.name] = LayerMask(part.clone(), columns)
+        parts = edit.scales.float().cpu().split([site.units for site in sites])
+        for index, (site, part) in enumerate(zip(sites, parts, strict=True)):
+            weight = state[_key(site.name, "weight")].cpu()
+            layer = LayerMask(part.clone(), weight, edit.deltas[index].float().cpu() if edit.deltas else None)
+            layers[site.name] = replace(layer, columns=weight[:, layer.changed_columns(weight)])
         draft = cls(fingerprint(model), "", layers)
+        if (edit.gain, edit.shift) != (1, 0):
+            names = ["weight"] * (edit.gain != 1) + ["bias"] * output.can_shift
+            uncorrected = {name: state[_key(output.name, name)].cpu().clone() for name in names}
+            draft = replace(draft, correction=output.correction(edit.gain, edit.shift), uncorrected=uncorrected)
         try:
             draft._write(state, repair=True)
-            return cls(draft.original, fingerprint(model), layers)
+            return replace(draft, repaired=fingerprint(model))
         finally:
             draft._write(state, repair=False)
 
@@ -125,11 +139,20 @@ class NeuronMask:
         return sum(int((layer.scales != 1).sum()) for layer in self.layers.values()) - self.num_dropped
 
     @property
+    def tuned(self) -> list[str]:
+        """The layers whose weights are tuned."""
+        return [name for name, layer in self.layers.items() if layer.delta is not None]
+
+    @property
+    def changed_layers(self) -> list[str]:
+        return list(dict.fromkeys([*self.layers, *([self.correction.layer] if self.correction else [])]))
+
+    @property
     def scales(self) -> dict[str, Tensor]:
         return {name: layer.scales.clone() for name, layer in self.layers.items()}
 
     def __repr__(self) -> str:
-        return f"NeuronMask(dropped={self.dropped}, rescaled={self.num_rescaled})"
+        return f"NeuronMask(dropped={self.dropped}, rescaled={self.num_rescaled}, tuned={self.tuned})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, NeuronMask) and (self.original, self.repaired) == (other.original, other.repaired)
@@ -166,31 +189,52 @@ class NeuronMask:
         """Give the model the repaired behaviour through forward hooks, with its weights untouched."""
         with ExitStack() as stack:
             if not self.is_applied(model):
-                by_name = modules_by_name(model)
-                modules: list[Any] = [by_name[name] for name in self.layers]
-                sites = []
-                for module, (name, layer) in zip(modules, self.layers.items(), strict=True):
-                    units = len(layer.scales)
-                    sites.append(Site(name, units, module.weight.shape[1] // units, module.weight.ndim - 2))
-                    if layer.bias is not None:
-                        offset = torch.zeros_like(module.bias)
-                        offset[-1] = layer.shift
-                        stack.enter_context(module.register_forward_hook(lambda _, __, out, by=offset: out + by))
-                stack.enter_context(hooked(modules, gating_by(sites, torch.cat(list(self.scales.values())))))
+                stack.enter_context(calling_hooks())
+                layers = {name: modules_by_name(model)[name] for name in self.changed_layers}
+                copies = {name: copy.deepcopy(layer) for name, layer in layers.items()}
+                state = {_key(name, key): value for name in copies for key, value in _state(copies[name]).items()}
+                self._write(state, repair=True)
+                for name, layer in layers.items():
+                    hook = partial(_call_instead, copies[name])
+                    stack.enter_context(layer.register_forward_hook(hook, prepend=True, with_kwargs=True))
             yield model
 
     def to_record(self) -> dict[str, Any]:
-        layers = {name: dict(vars(layer)) for name, layer in self.layers.items()}
-        return {"format": FORMAT, "version": VERSION, **vars(self), "layers": layers}
+        correction = self.correction
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "original": self.original,
+            "repaired": self.repaired,
+            "layers": {
+                name: {"scales": layer.scales, "columns": layer.columns, "delta": layer.delta}
+                for name, layer in self.layers.items()
+            },
+            "output": correction
+            and {
+                "layer": correction.layer,
+                "gains": correction.gains,
+                "shifts": correction.shifts,
+                "original": self.uncorrected,
+            },
+        }
 
     @classmethod
     def from_record(cls, record: object, source: object) -> "NeuronMask":
         fields = check_format(record, FORMAT, VERSION, source)
         with reporting_damage(source):
-            layers = {name: LayerMask(**layer) for name, layer in fields["layers"].items()}
+            if fields["version"] == 1:
+                fields = _from_version_1(fields)
+            layers = {
+                name: LayerMask(layer["scales"], layer["columns"], layer["delta"])
+                for name, layer in fields["layers"].items()
+            }
             if not all(layer.scales.ndim == 1 and layer.columns.ndim > 1 for layer in layers.values()):
                 raise TypeError("a tensor has the wrong shape")
-            return cls(fields["original"], fields["repaired"], layers)
+            if (output := fields["output"]) is None:
+                return cls(fields["original"], fields["repaired"], layers)
+            correction = OutputCorrection(output["layer"], output["gains"], output["shifts"])
+            return cls(fields["original"], fields["repaired"], layers, correction, dict(output["original"]))
 
     def save(self, path: PathLike) -> None:
         save_tensors(self.to_record(), path)
@@ -202,7 +246,7 @@ class NeuronMask:
     def _change(self, weights: Weights, repair: bool) -> None:
         """Write the mask or the originals, and put everything back unless the result is the expected one."""
         state = _state(weights)
-        keys = [key for name in self.layers for key in (_key(name, "weight"), _key(name, "bias")) if key in state]
+        keys = state.keys() & {_key(layer, name) for layer in self.changed_layers for name in ("weight", "bias")}
         saved = {key: state[key].clone() for key in keys}
         try:
             self._write(state, repair)
@@ -215,16 +259,27 @@ class NeuronMask:
 
     def _write(self, state: dict[str, Tensor], repair: bool) -> None:
         for name, layer in self.layers.items():
-            weight = state[_key(name, "weight")]
-            scales = layer.column_scales(weight)
-            changed = scales != 1
-            columns = layer.columns.to(weight.device)
-            if repair:
-                columns = (columns * scales[changed].view(-1, *[1] * (weight.ndim - 2))).to(columns.dtype)
-            weight[:, changed] = columns.to(weight.dtype)
-            if layer.bias is not None:
-                bias = layer.bias.clone()
-                if repair:
-                    bias[-1] += layer.shift
-                state[_key(name, "bias")].copy_(bias)
+            layer.write(state[_key(name, "weight")], repair)
+        for name, original in self.uncorrected.items():
+            assert self.correction is not None
+            parameter = state[_key(self.correction.layer, name)]
+            corrected = self.correction.weight_from if name == "weight" else self.correction.bias_from
+            # In the stored type, so that a model which was since cast to float64 gets the same values.
+            parameter.copy_(corrected(parameter.to(original.dtype)) if repair else original)
         torch.clear_autocast_cache()
+
+
+def _call_instead(layer: nn.Module, _: nn.Module, args: Any, kwargs: Any, __: Any) -> Any:
+    return layer.forward(*args, **kwargs)
+
+
+def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 tuned no weights, and kept a shift of the bias's last entry with the last layer."""
+    output = None
+    for name, layer in fields["layers"].items():
+        if (bias := layer["bias"]) is not None:
+            shifts = torch.zeros(len(bias), dtype=torch.promote_types(bias.dtype, torch.float32))
+            shifts[-1] = layer["shift"]
+            output = {"layer": name, "gains": torch.ones(len(bias)), "shifts": shifts, "original": {"bias": bias}}
+    layers = {name: layer | {"delta": None} for name, layer in fields["layers"].items()}
+    return fields | {"layers": layers, "output": output}

@@ -32,6 +32,7 @@ class Site:
     trailing_axes: int  # Axes of the input after the units' axis.
 
     def scale(self, inputs: Tensor, scales: Tensor) -> Tensor:
+        """Scale the units in the layer's input, or to the same effect in its weight."""
         if self.span > 1:
             scales = scales.repeat_interleave(self.span)
         return inputs * scales.to(inputs).view(-1, *[1] * self.trailing_axes)
@@ -56,6 +57,18 @@ def gating_by(sites: Sequence[Site], scales: Tensor) -> Gating:
 
 
 @contextmanager
+def calling_hooks() -> Iterator[None]:
+    """Turn off compiled code and the attention fast path, which skip hooks or hand them nested tensors."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with eagerly():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+@contextmanager
 def hooked(modules: Sequence[nn.Module], gating: Gating) -> Iterator[None]:
     """Pass the input of each module through `gating` for the length of the block."""
 
@@ -65,10 +78,7 @@ def hooked(modules: Sequence[nn.Module], gating: Gating) -> Iterator[None]:
         return args, kwargs | {"input": gating(index, kwargs["input"])}
 
     with ExitStack() as stack:
-        stack.enter_context(eagerly())
-        # The attention fast path skips hooks, or hands them nested tensors.
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
+        stack.enter_context(calling_hooks())
         for index, module in enumerate(modules):
             stack.enter_context(module.register_forward_pre_hook(partial(hook, index), with_kwargs=True))
         yield

@@ -8,8 +8,11 @@ runs on one table, on a stack, and inside numba; all but `gap` also take soft co
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-F1, ACCURACY, BALANCED_ACCURACY = range(3)
+F1, ACCURACY, BALANCED_ACCURACY, PRECISION, RECALL, SELECTION_RATE = range(6)
+BLOCK_VALUES = 2**20
 
 
 def cell_of(groups: Any, labels: Any) -> Any:
@@ -24,6 +27,18 @@ def tabulate(cells: np.ndarray, num_groups: int, *decisions: np.ndarray) -> np.n
         cells = 2 * cells + decided
     size = int(np.prod(shape))
     return np.bincount(cells, minlength=size)[:size].reshape(shape)
+
+
+def sum_by_group(groups: Tensor, num_groups: int, left: Tensor, right: Tensor) -> Tensor:
+    """Sum the outer products of each group's rows of `left` and `right`, into [group, left column, right column].
+
+    It is a matrix product because scattered sums on a GPU add in no fixed order.
+    """
+    numbers = torch.arange(num_groups, device=groups.device)[:, None, None]
+    rows = max(1, BLOCK_VALUES // (num_groups * left.shape[1]))
+    with torch.autocast(groups.device.type, enabled=False):
+        blocks = zip(groups.split(rows), left.split(rows), right.split(rows), strict=True)
+        return torch.stack([((each == numbers) * shares.T) @ values for each, shares, values in blocks]).sum(dim=0)
 
 
 def selected_and_total(counts: Any, group: Any, stratum: Any) -> Any:
@@ -50,7 +65,7 @@ def gap(counts: Any, strata: Any) -> Any:
 
 
 def score(counts: Any, kind: int) -> Any:
-    """F1, accuracy or balanced accuracy over all rows."""
+    """One of the scores above, over all rows."""
     tn = fp = fn = tp = 0
     for group in range(len(counts)):
         tn, fp = tn + counts[group, 0, 0], fp + counts[group, 0, 1]
@@ -59,4 +74,15 @@ def score(counts: Any, kind: int) -> Any:
         return 2 * tp / (2 * tp + fp + fn)
     if kind == ACCURACY:
         return (tp + tn) / (tp + tn + fp + fn)
+    if kind == PRECISION:
+        return tp / (tp + fp)
+    if kind == RECALL:
+        return tp / (tp + fn)
+    if kind == SELECTION_RATE:
+        return (tp + fp) / (tp + tn + fp + fn)
     return (tp / (tp + fn) + tn / (tn + fp)) / 2
+
+
+def is_constant(counts: Any) -> bool:
+    """Whether every row gets the same decision."""
+    return bool((counts.sum(axis=(0, 1)) > 0).sum() < 2)

@@ -5,26 +5,38 @@ from typing import Any
 
 import numpy as np
 
-from lightning_neufair.checks import check_choice
+from lightning_neufair.checks import check_choice, in_words, listing
 from lightning_neufair.metrics import counts as table
 
 # A stratum marks the labels whose rows a rate is taken over.
 NEGATIVES, POSITIVES, EVERYONE = (1, 0), (0, 1), (1, 1)
 METRICS = ("equalized_odds", "equal_opportunity", "demographic_parity")
-SCORES = {"f1": table.F1, "accuracy": table.ACCURACY, "balanced_accuracy": table.BALANCED_ACCURACY}
-SCORE_TITLES = {"f1": "F1", "accuracy": "accuracy", "balanced_accuracy": "balanced accuracy"}
+SCORES = {
+    "f1": table.F1,
+    "accuracy": table.ACCURACY,
+    "balanced_accuracy": table.BALANCED_ACCURACY,
+    "precision": table.PRECISION,
+    "recall": table.RECALL,
+    "selection_rate": table.SELECTION_RATE,
+}
+# What `hold` can name. AUC needs the model's scores, and the rest only the counts.
+SCORE_TITLES = {name: name.replace("_", " ") for name in SCORES} | {"f1": "F1", "auc": "AUC"}
+DEFAULT_HOLD = ("f1", "accuracy", "balanced_accuracy")
 
 
 @dataclass(frozen=True)
 class Criteria:
     metric: str = "equalized_odds"
     favorable: int = 1
-    hold: str = "f1"
+    hold: tuple[str, ...] = DEFAULT_HOLD
 
     def __post_init__(self) -> None:
         check_choice("metric", self.metric, METRICS)
         check_choice("favorable", self.favorable, (0, 1))
-        check_choice("hold", self.hold, SCORES)
+        if not self.hold:
+            raise ValueError(f"hold must name one score or more, from {listing(SCORE_TITLES)}.")
+        for name in self.hold:
+            check_choice("hold", name, SCORE_TITLES)
         object.__setattr__(self, "favorable", int(self.favorable))  # It may be a bool or a NumPy integer.
 
     @property
@@ -32,8 +44,8 @@ class Criteria:
         return self.metric.replace("_", " ")
 
     @property
-    def held_title(self) -> str:
-        return SCORE_TITLES[self.hold]
+    def hold_title(self) -> str:
+        return in_words([SCORE_TITLES[name] for name in self.hold])
 
     @property
     def deserving(self) -> tuple[int, int]:
@@ -64,7 +76,3 @@ class Criteria:
     @np.errstate(invalid="ignore")
     def gap(self, counts: np.ndarray) -> Any:
         return table.gap(counts, self.strata)
-
-    @np.errstate(invalid="ignore")
-    def held(self, counts: Any) -> Any:
-        return table.score(counts, SCORES[self.hold])

@@ -44,8 +44,9 @@ class Figures:
         self.gaps = {metric: gap_of(Criteria(metric, criteria.favorable)) for metric in METRICS}
         self.gap = self.gaps[criteria.metric]
         self.fpr_gap, self.tpr_gap = (gap_of(Criteria("equal_opportunity", label)) for label in (0, 1))
-        self.f1, self.accuracy, self.balanced_accuracy = (float(table.score(counts, kind)) for kind in SCORES.values())
-        self.held = float(criteria.held(counts))
+        self.f1, self.accuracy, self.balanced_accuracy, self.precision, self.recall, self.selection_rate = (
+            float(table.score(counts, kind)) for kind in SCORES.values()
+        )
         self.auc = quality.auc if quality else np.nan
         self.calibration_error = quality.calibration_error if quality else np.nan
         self.rates = {
@@ -145,10 +146,11 @@ class Comparison:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Comparison":
         before, after = record["quality"]
+        hold = record["criteria"]["hold"]  # One name in version 1.
         rebuilt: dict[str, Any] = {
             "joint": np.array(record["joint"]),
             "threshold_counts": np.array(record["threshold_counts"]),
-            "criteria": Criteria(**record["criteria"]),
+            "criteria": Criteria(**record["criteria"] | {"hold": (hold,) if isinstance(hold, str) else tuple(hold)}),
             "quality": (ScoreQuality(**before), ScoreQuality(**after)),
         }
         return cls(**record | rebuilt)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_neufair.metrics.constraints import constraints_for, satisfied
 from lightning_neufair.metrics.counts import tabulate
 from lightning_neufair.metrics.criteria import Criteria
 
@@ -22,20 +23,25 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
     return (1 + np.tanh(np.asarray(logits, dtype=np.float64) / 2)) / 2
 
 
-def score_quality(logits: np.ndarray, labels: np.ndarray) -> ScoreQuality:
-    """AUC, and the expected calibration error over bins of equal width."""
+def auc(logits: np.ndarray, labels: np.ndarray) -> float:
     negatives, positives = np.sort(logits[labels == 0]), np.sort(logits[labels == 1])
     pairs = len(negatives) * len(positives)
     # Two sorted searches give the Mann-Whitney count, with ties as halves.
     wins = (np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")).sum() / 2
+    return float(wins / pairs) if pairs else np.nan
+
+
+def calibration(logits: np.ndarray, targets: np.ndarray) -> tuple[float, list[list[float]]]:
+    """The expected calibration error over bins of equal width, and the curve. Targets may be probabilities."""
     probabilities = sigmoid(logits)
     bins = np.minimum(probabilities * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-    rows, predicted, observed = (np.bincount(bins, weights) for weights in (None, probabilities, labels))
-    return ScoreQuality(
-        auc=float(wins / pairs) if pairs else np.nan,
-        calibration_error=float(np.abs(predicted - observed).sum() / len(labels)),
-        calibration_curve=(np.stack([predicted, observed])[:, rows > 0] / rows[rows > 0]).T.tolist(),
-    )
+    rows, predicted, observed = (np.bincount(bins, weights) for weights in (None, probabilities, targets))
+    curve = np.stack([predicted, observed])[:, rows > 0] / rows[rows > 0]
+    return float(np.abs(predicted - observed).sum() / len(targets)), curve.T.tolist()
+
+
+def score_quality(logits: np.ndarray, labels: np.ndarray) -> ScoreQuality:
+    return ScoreQuality(auc(logits, labels), *calibration(logits, labels))
 
 
 def best_threshold(margins: np.ndarray, cells: np.ndarray, num_groups: int, criteria: Criteria, t: float) -> float:
@@ -45,6 +51,6 @@ def best_threshold(margins: np.ndarray, cells: np.ndarray, num_groups: int, crit
     places = cells * shape[2] + np.searchsorted(cuts, margins)
     at_or_below = np.bincount(places, minlength=int(np.prod(shape))).reshape(shape).cumsum(axis=2)
     counts = np.stack([at_or_below, at_or_below[..., -1:] - at_or_below], axis=2)[..., :-1]
-    floor = t * criteria.held(tabulate(cells, num_groups, margins > 0))
-    gaps = np.where(criteria.held(counts) >= floor, criteria.gap(counts), np.inf)
+    constraints = constraints_for(tabulate(cells, num_groups, margins > 0), criteria.hold, t)
+    gaps = np.where(satisfied(constraints, counts), criteria.gap(counts), np.inf)
     return float(cuts[np.lexsort((np.abs(cuts), gaps))[0]])

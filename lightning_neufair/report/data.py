@@ -10,7 +10,19 @@ from lightning_neufair.report.words import cautions, group_name, verdict
 if TYPE_CHECKING:
     from lightning_neufair.result import RepairResult
 
-FIGURES = ("gap", "f1", "accuracy", "balanced_accuracy", "tpr_gap", "fpr_gap", "impact_ratio", "auc")
+FIGURES = (
+    "gap",
+    "f1",
+    "accuracy",
+    "balanced_accuracy",
+    "precision",
+    "recall",
+    "selection_rate",
+    "tpr_gap",
+    "fpr_gap",
+    "impact_ratio",
+    "auc",
+)
 
 
 def _figures(figures: Figures) -> dict[str, Any]:
@@ -48,6 +60,8 @@ def report_data(result: "RepairResult") -> dict[str, Any]:
         "reason": result.reason,
         "verdict": verdict(result),
         **asdict(result.searched.criteria),
+        "target_gap": result.provenance["target_gap"],
+        "target_reached": result.target_reached,
         "test": result.holdout and _comparison(result.holdout),
         "validation": _comparison(result.searched),
         "dropped": result.mask.dropped,

@@ -10,7 +10,7 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from lightning_neufair.metrics.criteria import METRICS, SCORE_TITLES
+from lightning_neufair.metrics.criteria import DEFAULT_HOLD, METRICS, SCORE_TITLES
 from lightning_neufair.report import plots, words
 from lightning_neufair.report.text import figure_row
 
@@ -47,6 +47,6 @@ def render(result: "RepairResult") -> str:
         cautions=[*words.cautions(result), *result.notes],
         figure_row=figure_row,
         metrics=sorted(METRICS, key=lambda metric: metric != rows.criteria.metric),
-        scores=SCORE_TITLES,
+        scores={name: SCORE_TITLES[name] for name in (*DEFAULT_HOLD, *rows.criteria.hold)},
         images=images,
     )

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lightning_neufair.metrics.criteria import SCORE_TITLES
 from lightning_neufair.metrics.figures import Comparison
 from lightning_neufair.metrics.intervals import rate_interval
 from lightning_neufair.report.words import group_name, printable
@@ -78,9 +79,11 @@ def progress_plot(result: "RepairResult") -> Figure:
 def frontier_plot(results: "dict[float, RepairResult]") -> Figure:
     figure, (axes,) = _panels(1, 6.4, 4.2, left=0.11)
     first = next(iter(results.values()))
-    labels: dict[tuple[float, float], list[str]] = {(first.before.held, 100 * first.before.gap): ["unrepaired"]}
+    rows, score = first.holdout or first.searched, first.searched.criteria.hold[0]
+    labels = {(getattr(rows.before, score), 100 * rows.before.gap): ["unrepaired"]}
     for t, result in results.items():
-        labels.setdefault((result.after.held, 100 * result.after.gap), []).append(f"t={t:g}")
+        after = (result.holdout or result.searched).after
+        labels.setdefault((getattr(after, score), 100 * after.gap), []).append(f"t={t:g}")
     for index, (point, names) in enumerate(labels.items()):
         axes.plot(*point, "o", color=AFTER if index else BEFORE)
         axes.annotate(
@@ -88,6 +91,6 @@ def frontier_plot(results: "dict[float, RepairResult]") -> Figure:
         )
     axes.margins(0.15)
     criteria = first.searched.criteria
-    axes.set(xlabel=criteria.held_title, ylabel=f"{criteria.title.capitalize()} gap (points)")
-    axes.set_title("The trade-off on the validation rows, which were searched")
+    axes.set(xlabel=SCORE_TITLES[score], ylabel=f"{criteria.title.capitalize()} gap (points)")
+    axes.set_title(f"The trade-off on the {'held-out rows' if rows.held_out else 'searched rows'}")
     return figure

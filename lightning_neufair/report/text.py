@@ -19,7 +19,9 @@ def figure_row(rows: Comparison, name: str) -> list[str]:
     """One figure before and after, and its change, each with its interval where it has one."""
     is_score = name in SCORE_TITLES
     before, after = (getattr(each, name) if is_score else each.gaps[name] for each in (rows.before, rows.after))
-    style, intervals = decimal if is_score else points, rows.intervals[name]
+    style, intervals = decimal if is_score else points, rows.intervals.get(name)
+    if intervals is None:
+        return [style(before), style(after), style(after - before, "+")]
     return [
         with_interval(before, intervals.before, style),
         with_interval(after, intervals.after, style),
@@ -28,7 +30,7 @@ def figure_row(rows: Comparison, name: str) -> list[str]:
 
 
 def _block(rows: Comparison, title: str) -> list[list[str]]:
-    scores = dict.fromkeys(["f1", "accuracy", rows.criteria.hold] if rows.held_out else [rows.criteria.hold])
+    scores = dict.fromkeys(["f1", "accuracy", *rows.criteria.hold, "auc"] if rows.held_out else rows.criteria.hold)
     return [
         [title, "gap (points)", *figure_row(rows, rows.criteria.metric), points(rows.noise_floor)],
         *(["", SCORE_TITLES[name], *figure_row(rows, name), ""] for name in scores),

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_neufair.checks import counted
-from lightning_neufair.metrics.criteria import SCORE_TITLES
+from lightning_neufair.checks import counted, in_words
+from lightning_neufair.metrics.constraints import Constraint
+from lightning_neufair.metrics.counts import is_constant
+from lightning_neufair.metrics.criteria import DEFAULT_HOLD, SCORE_TITLES
 from lightning_neufair.metrics.figures import Comparison
 from lightning_neufair.metrics.intervals import Interval, rate_interval
 
@@ -17,7 +19,8 @@ if TYPE_CHECKING:
 SMALL_CELL = 100
 NAMED_GROUPS = 5
 NOTABLE_LOSS = 0.04
-FLOOR_SLACK = 0.01  # A mask sits on the floor, so new rows often miss it narrowly.
+FLOOR_SLACK = 0.01  # The held-out rows' own noise often takes a score this far below its floor.
+NEARLY_CONSTANT = 0.01  # The share of the rarer decision below which a model without skill is called that.
 
 
 def points(value: float, sign: str = "") -> str:
@@ -48,6 +51,8 @@ def action(result: "RepairResult") -> str:
     if not result.repaired:
         return f"The model is not repaired: {result.reason}."
     mask = result.mask
+    if mask.tuned:
+        return f"The repair tuned the weights of {counted(len(mask.tuned), 'layer')}."
     units = sum(len(scales) for scales in mask.scales.values())
     done = f"rescaled {mask.num_rescaled} and dropped" if mask.num_rescaled else "dropped"
     return f"The repair {done} {mask.num_dropped} of {units} hidden units."
@@ -58,16 +63,20 @@ def verdict(result: "RepairResult") -> str:
     rows = result.holdout or result.searched
     criteria, before, after = rows.criteria, rows.before, rows.after
     where = f"On {rows.rows:,} {'held-out' if rows.held_out else 'searched'} rows, the {criteria.title} gap"
+    if is_constant(before.counts) and not result.repaired:
+        return f"{action(result)} A model that gives everyone the same decision has no gap, but is not therefore fair."
     if math.isnan(after.gap):
         return f"{action(result)} {where} is undefined, because no two groups have rows to compare."
     if not result.repaired:
         return (
             f"{action(result)} {where} is {points(before.gap)} points; chance alone gives {points(rows.noise_floor)}."
         )
-    moved = (
-        f"{where} went from {points(before.gap)} to {points(after.gap)} points, and {criteria.held_title} "
-        f"from {decimal(before.held)} to {decimal(after.held)}."
-    )
+    scores = [
+        f"{SCORE_TITLES[name]} from {decimal(getattr(before, name))} to {decimal(getattr(after, name))}"
+        for name in criteria.hold
+    ]
+    moved = in_words([f"{where} went from {points(before.gap)} to {points(after.gap)} points", *scores])
+    moved += f"; {points(rows.changed / rows.rows)}% of decisions changed."
     change = rows.intervals["gap"].change
     if change is None:
         trust = "Searched rows flatter a repair: measure it on held-out rows before you rely on it."
@@ -84,13 +93,26 @@ def verdict(result: "RepairResult") -> str:
     return f"{action(result)} {moved} {trust}"
 
 
+def _target(result: "RepairResult") -> list[str]:
+    """How near the repair came to `target_gap`, where it did not reach it."""
+    target, searched = result.provenance["target_gap"], result.provenance["searched_gap"]
+    if target is None or result.target_reached:
+        return []
+    missed = f"The target gap of {100 * target:g} points is not reached"
+    if searched <= target:
+        assert result.holdout is not None
+        return [f"{missed} on the held-out rows, though the searched rows have {points(searched)}."]
+    nearest = f"the nearest within the floors is {points(searched)} on the searched rows"
+    return [f"{missed}: {nearest}. A lower t, fewer scores in hold or search=tune may come nearer."]
+
+
 def cautions(result: "RepairResult") -> list[str]:
     """What and who lost by the repair, and which rates rest on few rows."""
     rows = result.holdout or result.searched
     t = result.provenance["search"].get("t", 1)
-    found = _losses(rows, t)
+    found = _target(result) + _lack_of_skill(rows) + _losses(rows, t)
     # The search's two promises cover all its rows together, and the figures shown are for a part of them.
-    if result.repaired and (result.after.gap >= result.before.gap or result.after.held < t * result.before.held):
+    if result.repaired and (result.after.gap >= result.before.gap or _missed_floors(result.searched, t)):
         found += pooling(result)
     return found + _small_cells(rows)
 
@@ -99,25 +121,44 @@ def pooling(result: "RepairResult") -> list[str]:
     """A sentence for a search that had more rows than the validation rows."""
     searched, shown = result.provenance["searched_rows"], result.searched.rows
     sentence = (
-        f"The search judged the gap and {result.searched.criteria.held_title} on {searched:,} rows together. "
-        f"The {shown:,} validation rows among them can miss its floor, or show no gain."
+        f"The search judged the gap and the floors on {searched:,} rows together. "
+        f"The {shown:,} validation rows among them can miss a floor, or show no gain."
     )
     return [sentence] if searched > shown else []
 
 
+def _lack_of_skill(rows: Comparison) -> list[str]:
+    rarer, skill = min(rows.before.selection_rate, 1 - rows.before.selection_rate), rows.before.balanced_accuracy
+    sentence = (
+        f"The original model is nearly constant: it gives one decision to {points(1 - rarer)}% of rows, and its "
+        f"balanced accuracy is {decimal(skill)}. A small gap says little about such a model."
+    )
+    return [sentence] if 0 < rarer < NEARLY_CONSTANT and skill < 0.55 else []
+
+
+def _missed_floors(rows: Comparison, t: float) -> list[str]:
+    """The scores in `hold` that these rows do not keep `t` of."""
+    return [
+        name
+        for name in rows.criteria.hold
+        if getattr(rows.before, name) > 0
+        and not Constraint.holding(name, getattr(rows.before, name), t).allows(getattr(rows.after, name))
+    ]
+
+
 def _losses(rows: Comparison, t: float) -> list[str]:
     found = []
-    for name, title in SCORE_TITLES.items():
+    for name in _missed_floors(rows, max(t - FLOOR_SLACK, 1e-9)):
+        found.append(
+            f"These rows have {getattr(rows.after, name) / getattr(rows.before, name):.1%} of their original "
+            f"{SCORE_TITLES[name]}, where the searched rows together are held to t={t:g}. A higher t leaves more room."
+        )
+    for name in DEFAULT_HOLD:
         before, after = getattr(rows.before, name), getattr(rows.after, name)
-        if name != rows.criteria.hold and after < (1 - NOTABLE_LOSS) * before:
+        if name not in rows.criteria.hold and after < (1 - NOTABLE_LOSS) * before:
             found.append(
-                f"The search did not hold {title}, which fell from {decimal(before)} to {decimal(after)}. "
-                f"hold={name} holds it."
-            )
-        elif name == rows.criteria.hold and after < (t - FLOOR_SLACK) * before:
-            found.append(
-                f"These rows keep only {after / before:.1%} of their {title}, where the searched rows together keep "
-                f"{t:.1%} or more. A higher t leaves more room."
+                f"The search did not hold {SCORE_TITLES[name]}, which fell from {decimal(before)} to {decimal(after)}. "
+                f"Add {name} to hold."
             )
     old, new = rows.before, rows.after
     if new.calibration_error - old.calibration_error > NOTABLE_LOSS or new.auc < (1 - NOTABLE_LOSS) * old.auc:

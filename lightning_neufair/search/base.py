@@ -9,23 +9,35 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from lightning_neufair.checks import check_number
 from lightning_neufair.evaluation.evaluator import Evaluator
-from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.masking.edit import Edit, OutputLayer
+from lightning_neufair.metrics.constraints import Constraint, satisfied
+from lightning_neufair.metrics.criteria import DEFAULT_HOLD, Criteria
+from lightning_neufair.metrics.scores import auc, calibration, sigmoid
 from lightning_neufair.progress import progress
+
+DEFAULT_PENALTY, DEFAULT_FLOOR = 3.0, 0.98  # The paper's p and t.
+# Where the output layer takes no temperature, how far the scores may be from the original ones in calibration.
+MOST_CALIBRATION_DRIFT = 0.015
+TARGET_MARGIN = 1.5  # Standard errors by which a search aims below `target_gap`, so that new rows meet it too.
 
 
 @dataclass(frozen=True)
 class Problem:
+    """The searched rows, and what a repair must achieve on them."""
+
     evaluator: Evaluator
+    output: OutputLayer
     criteria: Criteria
-    counts: np.ndarray  # Of the unmasked model, on all the searched rows.
+    counts: np.ndarray  # Of the original model, over all ranks.
+    margins: np.ndarray  # Of the original model, on this rank.
+    constraints: list[Constraint]
     t: float
+    target_gap: float | None
     seed: int
-    fewest_rows: int = 1  # A rate over fewer rows is not judged.
-    can_shift: bool = False  # Whether the last site's bias moves the margins one for one.
+    fewest_rows: int  # A rate over fewer rows is not judged.
 
     @cached_property
     def gap(self) -> float:
@@ -35,19 +47,41 @@ class Problem:
         return float(self.criteria.gap(self.criteria.without_small_cells(counts, self.fewest_rows)))
 
     @cached_property
-    def floor(self) -> float:
-        return self.t * float(self.criteria.held(self.counts))
+    def rate_variances(self) -> np.ndarray:
+        """The sampling variance of each compared rate, as [stratum, group]. NaN where a rate is not judged."""
+        judged = self.criteria.without_small_cells(self.counts, self.fewest_rows)
+        selected, totals = self.criteria.selected_and_totals(judged)
+        pooled = (selected.sum(axis=1, keepdims=True) + 1) / (totals.sum(axis=1, keepdims=True) + 2)
+        return pooled * (1 - pooled) / np.where(totals > 0, totals, np.nan)
 
     def is_improved_by(self, counts: np.ndarray) -> bool:
-        return bool(self.criteria.held(counts) >= self.floor and self.gap_of(counts) < self.gap)
+        return bool(satisfied(self.constraints, counts) and self.gap_of(counts) < self.gap)
+
+    @cached_property
+    def constrains_scores(self) -> bool:
+        """Whether some constraint needs the scores themselves, and not only the counts."""
+        return "auc" in self.criteria.hold or not self.output.can_scale
+
+    def keeps_scores(self, margins: np.ndarray) -> bool:
+        """Whether these margins hold AUC where that was asked, and stay probabilities where nothing will mend them."""
+        if not self.constrains_scores:
+            return True
+        (original, labels, original_auc), logits = self._original_scores, self._gathered(margins) + self.evaluator.cut
+        if "auc" in self.criteria.hold and auc(logits, labels) < self.t * original_auc:
+            return False
+        return self.output.can_scale or calibration(logits, original)[0] <= MOST_CALIBRATION_DRIFT
+
+    @cached_property
+    def _original_scores(self) -> tuple[np.ndarray, np.ndarray, float]:
+        margins, labels = self._gathered(self.margins), self._gathered(self.evaluator.cells.numpy() % 2)
+        return sigmoid(margins + self.evaluator.cut), labels, auc(margins, labels)
+
+    def _gathered(self, values: np.ndarray) -> np.ndarray:
+        counted = self.evaluator.cells.numpy() < self.evaluator.num_cells
+        return np.concatenate(self.evaluator.team.gather(values[counted]))
 
 
-class Candidate(NamedTuple):
-    scales: Tensor
-    shift: float = 0.0
-
-
-class Milestone(NamedTuple):
+class HistoryEntry(NamedTuple):
     """A new best mask, with its gap on the searched rows."""
 
     step: int
@@ -56,23 +90,23 @@ class Milestone(NamedTuple):
 
 
 @dataclass
-class Outcome:
-    """A search's clock and its record of best masks. Each keeps the floor; the last is the best."""
+class SearchResult:
+    """A search's clock and its record of best masks. Each meets the constraints; the last is the best."""
 
     problem: Problem
     time_limit: float | None
     steps: int = 0
-    candidates: list[Candidate] = field(default_factory=list)
-    history: list[Milestone] = field(default_factory=list)
+    candidates: list[Edit] = field(default_factory=list)
+    history: list[HistoryEntry] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self.started
 
-    def add(self, candidate: Candidate, gap: float) -> None:
+    def add(self, candidate: Edit, gap: float) -> None:
         self.candidates.append(candidate)
-        self.history.append(Milestone(self.steps, self.seconds, gap))
+        self.history.append(HistoryEntry(self.steps, self.seconds, gap))
 
     def out_of_time(self, share: float = 1.0) -> bool:
         """Whether `share` of the time limit is spent, as all ranks agree."""
@@ -94,13 +128,15 @@ class Search(ABC):
 
     name: ClassVar[str]
     uses_extra_data: ClassVar[bool] = False
-    shifts_bias: ClassVar[bool] = False
+    needs_hidden_units: ClassVar[bool] = True
+    keeps_operating_point: ClassVar[bool] = False
+    default_hold: ClassVar[tuple[str, ...]] = DEFAULT_HOLD
     fewest_rows: ClassVar[int] = 1
     t: float
 
     def __post_init__(self) -> None:
         settings = vars(self)
-        check_number("t (the share of F1 to keep)", self.t, 1e-9, 1)
+        check_number("t (the share of each score in `hold` to keep)", self.t, 1e-9, 1)
         if "p" in settings:
             check_number("p", settings["p"], 0)
         for name, lowest in {"steps": 1, "min_dropped": 0, "max_dropped": 1}.items():
@@ -120,7 +156,7 @@ class Search(ABC):
         return "the gap is already zero on the searched rows" if criteria.gap(counts) == 0 else None
 
     @abstractmethod
-    def run(self, problem: Problem) -> Outcome: ...
+    def run(self, problem: Problem) -> SearchResult: ...
 
 
 def bounds(fewest: int, most: int, units: int) -> range:

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from lightning_neufair.checks import check_number
-from lightning_neufair.search.base import Outcome, Problem
-from lightning_neufair.search.paper import PaperSearch
+from lightning_neufair.search.base import Problem, SearchResult
+from lightning_neufair.search.paper.base import BoundedSearch
 
 if TYPE_CHECKING:
-    from lightning_neufair.search.walk import Walk
+    from lightning_neufair.search.paper.walk import Walk
 
 DEFAULT_STEPS = 100_000
 TEMPERATURE_STARTS, MOVES_PER_START = 20, 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class RandomWalk(PaperSearch):
+class RandomWalk(BoundedSearch):
     """Take every proposed flip, and keep the best mask seen.
 
     Args:
@@ -30,11 +30,11 @@ class RandomWalk(PaperSearch):
 
     name: ClassVar[str] = "rw"
 
-    def run(self, problem: Problem) -> Outcome:
+    def run(self, problem: Problem) -> SearchResult:
         # Imported here so that the default search never waits for numba.
         from lightning_neufair.evaluation.incremental import fastest_counter
-        from lightning_neufair.search.cost import Judge
-        from lightning_neufair.search.walk import Walk
+        from lightning_neufair.search.paper.cost import CostFunction
+        from lightning_neufair.search.paper.walk import Walk
 
         allowed = self.allowed(problem.evaluator.units)
         if len(allowed) < 2:
@@ -42,16 +42,16 @@ class RandomWalk(PaperSearch):
                 f"Single flips cannot move while exactly {allowed[0]} units must be dropped. "
                 "Set min_dropped below max_dropped and the number of units, or use Exhaustive."
             )
-        judge = Judge(problem, self.p, self.time_limit)
+        cost_function = CostFunction(problem, self.p, self.time_limit)
         with fastest_counter(problem.evaluator) as counter:
-            self._anneal(Walk(problem, counter, judge, allowed), judge.outcome)
-        return judge.outcome
+            self._anneal(Walk(problem, counter, cost_function, allowed), cost_function.result)
+        return cost_function.result
 
-    def _anneal(self, walk: "Walk", outcome: Outcome) -> None:
+    def _anneal(self, walk: "Walk", result: SearchResult) -> None:
         steps = DEFAULT_STEPS if self.steps is None and self.time_limit is None else self.steps
         initial_temperature = self.initial_temperature(walk)
-        for step in outcome.counting(steps, "Searching"):
-            outcome.steps += 1
+        for step in result.counting(steps, "Searching"):
+            result.steps += 1
             temperature = initial_temperature / math.log(2 + step)
             unit, cost = walk.propose()
             rise = cost - walk.cost
@@ -79,11 +79,13 @@ class SimulatedAnnealing(RandomWalk):
         check_number("acceptance", self.acceptance, 0.01, 0.99)
 
     def initial_temperature(self, walk: "Walk") -> float:
-        from lightning_neufair.search.walk import temperature_for
+        from lightning_neufair.search.paper.walk import temperature_for
 
-        uphill, starts, crossing = [], [], walk.judge.penalty / 2 or math.inf
+        uphill, starts, crossing = [], [], walk.cost_function.penalty / 2 or math.inf
         for _ in range(TEMPERATURE_STARTS):
-            costs = [walk.propose()[1] for _ in range(MOVES_PER_START) if not walk.judge.outcome.out_of_time(0.25)]
+            costs = [
+                walk.propose()[1] for _ in range(MOVES_PER_START) if not walk.cost_function.result.out_of_time(0.25)
+            ]
             # A move across the floor costs the penalty, which would set a temperature too high to see the gap.
             uphill += [(walk.cost, cost) for cost in costs if 0 < cost - walk.cost < crossing]
             starts.append((walk.cost, walk.dropped))
@@ -93,4 +95,4 @@ class SimulatedAnnealing(RandomWalk):
         # Below the floor the penalty is flat, so a walk that starts there has nothing to lead it back.
         walk.restart(min(starts)[1])
         # With no uphill move in sight, the original gap is the only scale there is.
-        return temperature_for(uphill, self.acceptance) if uphill else walk.judge.outcome.problem.gap
+        return temperature_for(uphill, self.acceptance) if uphill else walk.cost_function.result.problem.gap

@@ -11,15 +11,15 @@ import numpy as np
 
 from lightning_neufair.evaluation.counter import MaskCounter
 from lightning_neufair.progress import progress
-from lightning_neufair.search.base import Outcome, Problem, Search
-from lightning_neufair.search.paper import PaperSearch
+from lightning_neufair.search.base import Problem, SearchResult
+from lightning_neufair.search.paper.base import BoundedSearch, PaperSearch
 
 BLOCK = 2**15
 MULTIPLY_ADDS_A_SECOND = 1e10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exhaustive(PaperSearch):
+class Exhaustive(BoundedSearch):
     """Find the best of all masks, or refuse at once if they are too many.
 
     Args:
@@ -33,15 +33,15 @@ class Exhaustive(PaperSearch):
 
     name: ClassVar[str] = "exhaustive"
 
-    def run(self, problem: Problem) -> Outcome:
+    def run(self, problem: Problem) -> SearchResult:
         # Imported here so that the default search never waits for numba.
         from lightning_neufair.evaluation.incremental import fastest_counter
 
         with fastest_counter(problem.evaluator) as counter:
             return self._enumerate(problem, counter)
 
-    def _enumerate(self, problem: Problem, counter: MaskCounter) -> Outcome:
-        from lightning_neufair.search.cost import Judge
+    def _enumerate(self, problem: Problem, counter: MaskCounter) -> SearchResult:
+        from lightning_neufair.search.paper.cost import CostFunction
 
         evaluator = problem.evaluator
         allowed = self.allowed(evaluator.units)
@@ -52,17 +52,17 @@ class Exhaustive(PaperSearch):
         work = max(evaluator.team.gather(num_heads * counter.work_per_mask + masks * counter.work_per_subset))
         self._refuse_if_too_large(masks, work / MULTIPLY_ADDS_A_SECOND, evaluator.units, allowed)
 
-        judge = Judge(problem, self.p, None)
+        cost_function = CostFunction(problem, self.p, None)
         heads = (head for size in head_sizes for head in combinations(range(earlier), size))
         for head in progress(heads, "Enumerating", evaluator.team, num_heads):
             counter.reset(head)
             for size in range(max(0, allowed[0] - len(head)), allowed[-1] - len(head) + 1):
                 for subsets in _subsets(earlier, evaluator.units, size):
                     stack = counter.counts_without(subsets)
-                    best = judge.cheapest(stack)
-                    judge.outcome.steps += len(subsets)
-                    judge.consider(*judge.cost(np.ascontiguousarray(stack[..., best])), (*head, *subsets[best]))
-        return judge.outcome
+                    cost_function.result.steps += len(subsets)
+                    for index in cost_function.contenders(stack):
+                        cost_function(np.ascontiguousarray(stack[..., index]), (*head, *subsets[index]))
+        return cost_function.result
 
     def _refuse_if_too_large(self, masks: int, seconds: float, units: int, allowed: range) -> None:
         limit = self.time_limit or 1800
@@ -76,7 +76,7 @@ class Exhaustive(PaperSearch):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SingleNeuron(Search):
+class SingleNeuron(PaperSearch):
     """Drop the one unit that helps most: the most that any single-neuron repair can achieve.
 
     Args:
@@ -87,23 +87,19 @@ class SingleNeuron(Search):
     """
 
     name: ClassVar[str] = "single"
-    p: float = 3.0
-    t: float = 0.98
-    steps: int | None = None
-    time_limit: float | None = None
 
-    def run(self, problem: Problem) -> Outcome:
+    def run(self, problem: Problem) -> SearchResult:
         from lightning_neufair.evaluation.incremental import fastest_counter
-        from lightning_neufair.search.cost import Judge
+        from lightning_neufair.search.paper.cost import CostFunction
 
         units = problem.evaluator.units
-        judge = Judge(problem, self.p, self.time_limit)
+        cost_function = CostFunction(problem, self.p, self.time_limit)
         with fastest_counter(problem.evaluator) as counter:
-            for step in judge.outcome.counting(min(units, self.steps or units), "Searching"):
-                judge.outcome.steps += 1
+            for step in cost_function.result.counting(min(units, self.steps or units), "Searching"):
+                cost_function.result.steps += 1
                 unit = units - 1 - step
-                judge.consider(*judge.cost(counter.counts_after(unit)), [unit])
-        return judge.outcome
+                cost_function(counter.counts_after(unit), [unit])
+        return cost_function.result
 
 
 def _count(units: int, sizes: range) -> int:

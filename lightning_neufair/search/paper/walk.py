@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from lightning_neufair.evaluation.counter import MaskCounter
 from lightning_neufair.search.base import Problem
-from lightning_neufair.search.cost import Judge
+from lightning_neufair.search.paper.cost import CostFunction
 
 REMEMBERED_BITS = 2**27
 
@@ -14,13 +14,13 @@ REMEMBERED_BITS = 2**27
 class Walk:
     """A current mask, starting at a random one, with its cost and the costs of masks already tried."""
 
-    def __init__(self, problem: Problem, counter: MaskCounter, judge: Judge, allowed: range) -> None:
+    def __init__(self, problem: Problem, counter: MaskCounter, cost_function: CostFunction, allowed: range) -> None:
         self.rng = random.Random(problem.seed)
         self.units = problem.evaluator.units
         self.fewest, self.most = allowed[0], allowed[-1]
-        self.judge = judge
+        self.cost_function = cost_function
         self.counter = counter
-        self.known: dict[int, tuple[float, bool]] = {}
+        self.known: dict[int, float] = {}
         self.capacity = REMEMBERED_BITS // (self.units + 512)
         self.restart()
 
@@ -31,8 +31,7 @@ class Walk:
         self.dropped = dropped
         self.bits = sum(1 << unit for unit in self.dropped)
         self.counter.reset(self.dropped)
-        self.cost, holds = self.judge.cost(self.counter.counts())
-        self.judge.consider(self.cost, holds, self.dropped)
+        self.cost = self.cost_function(self.counter.counts(), self.dropped)
 
     def propose(self) -> tuple[int, float]:
         """Draw a neighbour uniformly. Return the unit to flip, and the cost after flipping it."""
@@ -43,13 +42,12 @@ class Walk:
             while len(self.dropped) == self.fewest and self.bits >> unit & 1:
                 unit = self.rng.randrange(self.units)
         bits = self.bits ^ 1 << unit
-        if (verdict := self.known.get(bits)) is None:
+        if (cost := self.known.get(bits)) is None:
             if len(self.known) > self.capacity:
                 self.known.clear()
-            verdict = self.known[bits] = self.judge.cost(self.counter.counts_after(unit))
             # The paper's line 17 compares the current cost with the best; it must be the candidate's.
-            self.judge.consider(*verdict, self._dropped_after(unit))
-        return unit, verdict[0]
+            cost = self.known[bits] = self.cost_function(self.counter.counts_after(unit), self._dropped_after(unit))
+        return unit, cost
 
     def move(self, unit: int, cost: float) -> None:
         if self.bits >> unit & 1:

@@ -1,0 +1,5 @@
+defaults:
+  - /search_options@_here_
+  - _self_
+
+name: tune

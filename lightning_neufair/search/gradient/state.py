@@ -1,0 +1,69 @@
+"""What a gradient search carries from step to step: its estimator of the objective, and the best edit so far."""
+
+import math
+
+from torch import Tensor
+
+from lightning_neufair.masking.edit import Edit
+from lightning_neufair.search.base import Problem, SearchResult
+from lightning_neufair.search.objective import Objective, Statistics, quadratic_penalty
+
+# The sample holds about this many multiply-adds, within these numbers of rows.
+SAMPLE_WORK = 2e8
+SAMPLE_ROWS = (4_000, 10_000)
+STIFFNESS = 1000.0  # The weight of a squared violation when answers are compared, for each unit of `p`.
+
+
+class SearchState:
+    """Steps run on an importance sample of the rows, which estimates the change since the last pass over all."""
+
+    def __init__(self, problem: Problem, p: float, time_limit: float | None) -> None:
+        self.problem = problem
+        self.result = SearchResult(problem, time_limit)
+        self.objective = objective = Objective(problem)
+        self.stiffness = STIFFNESS * p
+        self.evaluator, self.rows = problem.evaluator, objective.rows
+        self._kept: Tensor | slice = slice(None)
+        wanted = min(max(SAMPLE_WORK / self.evaluator.layout.load.multiply_adds, SAMPLE_ROWS[0]), SAMPLE_ROWS[1])
+        if objective.size > 1.25 * wanted:
+            chances = _chances(objective.importance(), wanted / self.evaluator.team.size)
+            by_margin = self.rows.margins.argsort(stable=True)
+            order = by_margin[self.evaluator.cells.to(by_margin.device)[by_margin].argsort(stable=True)]
+            self.evaluator, self._kept, weights = self.evaluator.sample(chances, order)
+            self.rows = self.rows.take(self._kept, weights)
+        self.spread = float(objective.spread(objective.rows, objective.rows.margins))
+        self._best_loss = math.inf
+        self._move_to(objective.rows.margins, objective.original)
+
+    def estimate(self, margins: Tensor) -> Statistics:
+        """The statistics of all rows, from the sample's margins [row, candidate]."""
+        sampled = self.objective.statistics(self.rows, margins)
+        return {name: values + self._offsets[name] for name, values in sampled.items()}
+
+    def examine(self, edit: Edit, allowed: bool = True) -> None:
+        """Score an edit on all rows, estimate from there on, and record it if it is the best answer so far."""
+        everyone = self.problem.evaluator
+        margins = everyone.margins(edit)
+        self._move_to(margins, self.objective.exact_statistics(margins))
+        if allowed and (loss := self.loss(self.stiffness)) < self._best_loss:
+            counts = everyone.team.sum_counts(everyone.local_counts(margins))
+            if self.problem.is_improved_by(counts) and self.problem.keeps_scores(margins.numpy(force=True)):
+                self._best_loss = loss
+                self.result.add(edit, float(self.problem.criteria.gap(counts)))
+
+    def loss(self, stiffness: float) -> float:
+        """Of the edit that was last examined."""
+        return float(self.objective.loss(self.statistics, quadratic_penalty(stiffness)))
+
+    def _move_to(self, margins: Tensor, exact: Statistics) -> None:
+        sampled = self.objective.statistics(self.rows, margins[self._kept, None])
+        self._offsets = {name: exact[name] - sampled[name] for name in exact}
+        self.statistics = exact
+
+
+def _chances(importance: Tensor, rows: float) -> Tensor:
+    """Chances in proportion to `importance`, capped at 1, that add up to about `rows`."""
+    chances = importance
+    for _ in range(6):
+        chances = (chances * rows / chances.sum().clamp(min=1e-30)).clamp(max=1)
+    return chances
