@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 .PHONY: demo test lint
 
 demo: $(VENV)/installed
-	$(BIN)/python train.py
+	$(BIN)/python train.py dataset=acs_income
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4

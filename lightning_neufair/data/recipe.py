@@ -9,7 +9,7 @@ class Source:
     """A public file. It is looked for in NEUFAIR_DATA, then in the cache, and then downloaded."""
 
     file: str
-    url: str
+    url: str = ""  # None is needed for a file that ships with the package.
     sha256: str | None = None
     archive: str | None = None  # The zip file at `url`, where the file comes inside one.
     archive_sha256: str | None = None

@@ -4,7 +4,6 @@ import lzma
 import os
 import sys
 import zipfile
-from importlib import resources
 from pathlib import Path
 
 import pooch
@@ -12,6 +11,7 @@ import pooch
 from lightning_neufair.data.recipe import Source
 from lightning_neufair.files import replacing
 
+EMBEDDED = Path(__file__).parent / "embedded"
 TIMEOUT_SECONDS = 5
 
 
@@ -45,9 +45,10 @@ def download(name: str, url: str, sha256: str | None) -> Path:
 def locate(source: Source) -> Path:
     if path := find_locally(source.file, source.sha256):
         return path
-    embedded = resources.files("lightning_neufair.data") / "embedded" / f"{source.file}.xz"
-    if embedded.is_file():
-        return _cache(source.file, lzma.decompress(embedded.read_bytes()))
+    if (embedded := EMBEDDED / source.file).is_file():
+        return embedded
+    if (compressed := EMBEDDED / f"{source.file}.xz").is_file():
+        return _cache(source.file, lzma.decompress(compressed.read_bytes()))
     if source.archive is None:
         return download(source.file, source.url, source.sha256)
     archive = find_locally(source.archive, source.archive_sha256)

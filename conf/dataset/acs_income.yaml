@@ -1,0 +1,23 @@
+# @package _global_
+# US Census Bureau microdata, as the ACSIncome task of Ding, Hardt, Miller and Schmidt. It ships with the package.
+defaults:
+  - table
+  - _self_
+
+dataset:
+  name: acs_income
+  sources:
+    - file: acs_income.parquet
+      sha256: 81f1682fc6be4f37c49622571f0983fde0724d0ef68d6c671cbbf97929cc1854
+  target: PINCP
+  positive: 1
+  favorable: 1
+  protected: SEX
+  merge:
+    SEX: {Male: [1], Female: [2]}
+    RAC1P: {White: [0], Black: [1], Asian: [5], other: "*"}
+  categorical: [COW, MAR, OCCP, POBP, RAC1P, RELP, SEX]
+  use_protected: true
+
+recipes:
+  balance: 0.0

@@ -1,0 +1,2 @@
+hidden: [128, 64]
+dropout: 0.1
