@@ -13,13 +13,11 @@ from scipy import stats
 from tabulate import tabulate
 
 from lightning_neufair.cli import config
-from lightning_neufair.cli.training import regularizer_options
-from lightning_neufair.data.dataset import Dataset
-from lightning_neufair.metrics.counts import cell_of
-from lightning_neufair.metrics.counts import tabulate as count
+from lightning_neufair.metrics.comparison import Metrics
+from lightning_neufair.metrics.counts import Targets
 from lightning_neufair.metrics.criteria import Criteria
-from lightning_neufair.metrics.figures import Figures
-from lightning_neufair.training.fit import fit
+from lightning_neufair.tabular.dataset import Dataset
+from lightning_neufair.tabular.training.fit import fit
 
 BENCHMARKS = {
     "adult_sex": ["dataset=adult"],
@@ -57,7 +55,7 @@ def prepare(overrides, seed):
 
 
 def train(options, dataset):
-    regularizer = regularizer_options(options, dataset)
+    regularizer = options.regularizer_keywords()
     with tempfile.TemporaryDirectory() as folder:
         settings = (
             options.model,
@@ -77,9 +75,8 @@ def rows_of(dataset, part):
 
 def figures_of(decisions, rows, dataset, metric="equalized_odds"):
     names = dataset.rows.group_names
-    cells = cell_of(rows[2].where(rows[2] >= 0, len(names)), rows[1]).numpy()
-    counts = count(cells, len(names), np.asarray(decisions).astype(int))
-    return Figures(counts, names, Criteria(metric, dataset.task.classes.favorable))
+    counts = Targets.of(rows[2], rows[1], len(names)).count(np.asarray(decisions).astype(int))
+    return Metrics(counts, names, Criteria(metric, dataset.schema.classes.favorable))
 
 
 def mean(values, digits=2, scale=1):

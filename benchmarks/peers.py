@@ -9,7 +9,7 @@ from oxonfair.utils.group_metrics import equalized_odds_max, f1, true_neg_rate, 
 from sklearn.base import BaseEstimator, ClassifierMixin
 from torch import nn
 
-from lightning_neufair.metrics.counts import cell_of
+from lightning_neufair.metrics.counts import Targets
 from lightning_neufair.metrics.criteria import Criteria
 from lightning_neufair.metrics.scores import best_threshold
 
@@ -28,8 +28,8 @@ class Scores(ClassifierMixin, BaseEstimator):
 @torch.no_grad()
 def one_threshold(model, fitting, test, floor):
     """The one cut for everyone with the smallest gap above the floor."""
-    cells = cell_of(fitting[2] % 3, fitting[1]).numpy()
-    return model(test[0]).numpy() > best_threshold(model(fitting[0]).numpy(), cells, 2, Criteria(), floor)
+    targets = Targets.of(fitting[2], fitting[1], 2)
+    return model(test[0]).numpy() > best_threshold(model(fitting[0]).numpy(), targets, Criteria(), floor)
 
 
 @torch.no_grad()

@@ -11,9 +11,10 @@ from fairret.loss import NormLoss
 from fairret.statistic import PositiveRate, TruePositiveRate
 from torch import nn
 
-from lightning_neufair.cli.repairing import prepare_repair
-from lightning_neufair.data.splits import TEST, TRAIN, VALIDATION
-from lightning_neufair.training.classifier import Classifier
+from lightning_neufair.metrics.counts import Targets
+from lightning_neufair.tabular.repairing import prepare_repair
+from lightning_neufair.tabular.splitting import TEST, TRAIN, VALIDATION
+from lightning_neufair.tabular.training.classifier import Classifier
 
 import peers
 from common import figures_of, in_parallel, markdown, mean, prepare, rows_of, train
@@ -27,7 +28,7 @@ TASKS = {
 
 def reweighed_step(training):
     """Kamiran and Calders: weigh each group and label so that the two look independent."""
-    sizes = torch.bincount(2 * training[2] + training[1]).view(-1, 2).float()
+    sizes = torch.from_numpy(Targets.of(training[2], training[1], 2).count()[:-1]).float()
     weights = sizes.sum(1, keepdim=True) * sizes.sum(0) / sizes.sum() / sizes
 
     def step(model, batch):
@@ -50,21 +51,21 @@ def fairret_step(metric, favorable):
     return step
 
 
-def one_case(task, seed):
-    options, dataset = prepare(TASKS[task], seed)
-    metric, favorable = options.metric, dataset.task.classes.favorable
+def one_case(schema, seed):
+    options, dataset = prepare(TASKS[schema], seed)
+    metric, favorable = options.metric, dataset.schema.classes.favorable
     training, validation, test = (rows_of(dataset, part) for part in (TRAIN, VALIDATION, TEST))
     figures = {}
 
     def trained(name, *overrides):
-        chosen = prepare([*TASKS[task], *overrides], seed)[0]
+        chosen = prepare([*TASKS[schema], *overrides], seed)[0]
         model = train(chosen, dataset)
         figures[name] = figures_of(model(test[0]) > 0, test, dataset, metric)
         return model
 
     def repaired(model):
         repair = prepare_repair(model, dataset, metric=metric, hold="accuracy", seed=seed)
-        return repair.run(repair.settings.search).holdout.after
+        return repair.run(repair.options.chosen_search).holdout.after
 
     for name, step in [("reweighing", reweighed_step(training)), ("fairret", fairret_step(metric, favorable))]:
         with mock.patch.object(Classifier, "training_step", step):
@@ -78,9 +79,9 @@ def one_case(task, seed):
     return {name: (each.gap, each.accuracy, each.f1) for name, each in figures.items()}
 
 
-def overhead(task):
+def overhead(schema):
     """The regularised fit's time over the plain one's, each the best of three."""
-    fits = [prepare([*TASKS[task], *extra, "optimizer.epochs=6"], 0) for extra in ([], ["regularizer=moments"])]
+    fits = [prepare([*TASKS[schema], *extra, "optimizer.epochs=6"], 0) for extra in ([], ["regularizer=moments"])]
     seconds = np.array([[timeit.timeit(partial(train, *each), number=1) for each in fits] for _ in range(3)]).min(
         axis=0
     )
@@ -92,9 +93,9 @@ def main():
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--jobs", type=int, default=-1)
     options = parser.parse_args()
-    calls = [partial(one_case, task, seed) for seed in range(options.seeds) for task in TASKS]
+    calls = [partial(one_case, schema, seed) for seed in range(options.seeds) for schema in TASKS]
     results = in_parallel(calls, options.jobs)
-    by_task = {task: results[index :: len(TASKS)] for index, task in enumerate(TASKS)}
+    by_task = {schema: results[index :: len(TASKS)] for index, schema in enumerate(TASKS)}
     names = [
         "unmodified",
         "reweighing",
@@ -109,9 +110,9 @@ def main():
         [name, *(mean([case[name][which] for case in cases], 3) for cases in by_task.values() for which in range(3))]
         for name in names
     ]
-    print(markdown(lines, ["", *(f"{task} {figure}" for task in TASKS for figure in ("gap", "accuracy", "F1"))]))
-    for task in TASKS:
-        print(f"{task}: the regulariser adds {overhead(task) - 1:.0%} to an epoch")
+    print(markdown(lines, ["", *(f"{schema} {figure}" for schema in TASKS for figure in ("gap", "accuracy", "F1"))]))
+    for schema in TASKS:
+        print(f"{schema}: the regulariser adds {overhead(schema) - 1:.0%} to an epoch")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import lightning_neufair as nf
-from lightning_neufair.cli.repairing import prepare_repair
+from lightning_neufair.tabular.repairing import prepare_repair
 
 from common import prepare, quiet, train
 
@@ -75,7 +75,7 @@ def main():
     for seed in range(5):
         options, dataset = prepare(["dataset=adult", "dataset.protected=[sex,race]"], seed)
         repair = prepare_repair(train(options, dataset), dataset, seed=seed)
-        test = repair.run(repair.settings.search).holdout
+        test = repair.run(repair.options.chosen_search).holdout
         figures.append((100 * test.before.gap, 100 * test.after.gap, test.after.f1 / test.before.f1))
     print(
         "Adult, sex by race, five seeds: test gap {:.1f} to {:.1f}, keeping {:.3f} of F1.".format(

@@ -11,7 +11,7 @@ from sklearn.metrics import accuracy_score, f1_score
 from torch import nn
 
 import lightning_neufair as nf
-from lightning_neufair.data.splits import VALIDATION
+from lightning_neufair.tabular.splitting import VALIDATION
 
 from common import BENCHMARKS, figures_of, markdown, prepare, quiet, rows_of, train
 

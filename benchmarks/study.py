@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 import lightning_neufair as nf
-from lightning_neufair.data.splits import TEST, TRAIN, VALIDATION
-from lightning_neufair.files import write_text
+from lightning_neufair.support.files import write_text
+from lightning_neufair.tabular.splitting import TEST, TRAIN, VALIDATION
 
 import peers
 import study_report

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from lightning_neufair.data.splits import TEST
+from lightning_neufair.tabular.splitting import TEST
 
 from common import figures_of, markdown, mean, prepare, rows_of, train
 

@@ -9,7 +9,8 @@ hydra:
   output_subdir: null
   help:
     footer: |-
-      metric is equalized_odds, equal_opportunity or demographic_parity. target_gap is a fraction, such as 0.03.
+      metric is equalized_odds (if null), equal_opportunity or demographic_parity.
+      target_gap is a fraction, such as 0.03.
       hold lists any of f1, accuracy, balanced_accuracy, precision, recall, auc and selection_rate.
       search.t is the share of each of those scores to keep (0.98), and search.p the penalty for missing it.
       Set any option as key=value. docs/configuration.md explains them all.

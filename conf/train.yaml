@@ -9,7 +9,7 @@ defaults:
   - override hydra/job_logging: none
   - _self_
 
-metric: equalized_odds
+metric: null
 hold: null
 target_gap: null
 layers: null

@@ -4,12 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_neufair.callback import NeuFairRepair as NeuFairRepair
-    from lightning_neufair.checkpoint import load_result as load_result
-    from lightning_neufair.fairness_gap import FairnessGap as FairnessGap
+    from lightning_neufair.callback.callback import NeuFairRepair as NeuFairRepair
     from lightning_neufair.masking.mask import NeuronMask as NeuronMask
-    from lightning_neufair.repair import repair_model as repair_model
-    from lightning_neufair.result import RepairResult as RepairResult
+    from lightning_neufair.metrics.fairness_gap import FairnessGap as FairnessGap
+    from lightning_neufair.regularizer import MomentRegularizer as MomentRegularizer
+    from lightning_neufair.repair.frontier import Frontier as Frontier
+    from lightning_neufair.repair.frontier import frontier as frontier
+    from lightning_neufair.repair.function import repair_model as repair_model
+    from lightning_neufair.repair.result import RepairResult as RepairResult
+    from lightning_neufair.repair.result import load_result as load_result
     from lightning_neufair.search.gradient.dropping import GuidedAnnealing as GuidedAnnealing
     from lightning_neufair.search.gradient.rescaling import Rescaling as Rescaling
     from lightning_neufair.search.gradient.tuning import WeightTuning as WeightTuning
@@ -17,32 +20,29 @@ if TYPE_CHECKING:
     from lightning_neufair.search.paper.annealing import SimulatedAnnealing as SimulatedAnnealing
     from lightning_neufair.search.paper.exhaustive import Exhaustive as Exhaustive
     from lightning_neufair.search.paper.exhaustive import SingleNeuron as SingleNeuron
-    from lightning_neufair.tabular import TableModel as TableModel
-    from lightning_neufair.tradeoff import Frontier as Frontier
-    from lightning_neufair.tradeoff import frontier as frontier
-    from lightning_neufair.training.regularizer import MomentRegularizer as MomentRegularizer
+    from lightning_neufair.tabular.model import TableModel as TableModel
 
 __version__ = "0.2.0"
 
-# Names load on first use, so that `--help` imports no torch and `repair_model` no Lightning.
+# Names load on first use, so that `--help` imports no torch, and `repair_model` no Lightning.
 _HOMES = {
     "Exhaustive": "search.paper.exhaustive",
-    "FairnessGap": "fairness_gap",
-    "Frontier": "tradeoff",
+    "FairnessGap": "metrics.fairness_gap",
+    "Frontier": "repair.frontier",
     "GuidedAnnealing": "search.gradient.dropping",
-    "MomentRegularizer": "training.regularizer",
-    "NeuFairRepair": "callback",
+    "MomentRegularizer": "regularizer",
+    "NeuFairRepair": "callback.callback",
     "NeuronMask": "masking.mask",
     "RandomWalk": "search.paper.annealing",
-    "RepairResult": "result",
+    "RepairResult": "repair.result",
     "Rescaling": "search.gradient.rescaling",
     "SimulatedAnnealing": "search.paper.annealing",
     "SingleNeuron": "search.paper.exhaustive",
-    "TableModel": "tabular",
+    "TableModel": "tabular.model",
     "WeightTuning": "search.gradient.tuning",
-    "frontier": "tradeoff",
-    "load_result": "checkpoint",
-    "repair_model": "repair",
+    "frontier": "repair.frontier",
+    "load_result": "repair.result",
+    "repair_model": "repair.function",
 }
 __all__ = list(_HOMES)
 

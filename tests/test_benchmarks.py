@@ -1,14 +1,11 @@
-"""The benchmark commands run in several processes. Skipped without the `benchmarks` extra."""
+"""The benchmark commands run in several processes."""
 
 import os
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from support import ROOT, python
-
-pytestmark = pytest.mark.skipif(not find_spec("oxonfair"), reason="needs the benchmarks extra")
 
 
 def test_the_study_resumes_with_the_same_figures():

@@ -19,5 +19,5 @@ dataset:
   categorical: [COW, MAR, OCCP, POBP, RAC1P, RELP, SEX]
   use_protected: true
 
-recipes:
+presets:
   balance: 0.0

@@ -22,6 +22,6 @@ dataset:
   use_protected: true
   max_dropped: 50
 
-recipes:
+presets:
   balance: 0.0
   paper: {epochs: 20000, batch_size: 0, even_sampling: false}

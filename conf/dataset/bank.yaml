@@ -22,5 +22,5 @@ dataset:
   use_protected: true
   max_dropped: 24
 
-recipes:
+presets:
   paper: {epochs: 500, batch_size: 16}

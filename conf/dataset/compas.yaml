@@ -21,6 +21,6 @@ dataset:
   use_protected: true
   max_dropped: 24
 
-recipes:
+presets:
   balance: 0.0
   paper: {name: adamw, lr: 0.001, epochs: 5000, batch_size: 256, even_sampling: false}

@@ -21,5 +21,5 @@ dataset:
   use_protected: true
   max_dropped: 20
 
-recipes:
+presets:
   paper: {epochs: 200, batch_size: 8}

@@ -21,6 +21,6 @@ dataset:
   decimal: null
   day_first: null
 
-recipes:
+presets:
   balance: 0.5
   paper: {name: sgd, lr: 0.01, epochs: 1000, batch_size: 128, even_sampling: true}

@@ -23,5 +23,5 @@ dataset:
   protected: colour
   use_protected: true
 
-recipes:
+presets:
   balance: 0.0

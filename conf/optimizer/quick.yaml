@@ -4,5 +4,5 @@ epochs: null
 batch_size: null
 weight_decay: 0.1
 decay: true
-balance: ${recipes.balance}
+balance: ${presets.balance}
 even_sampling: false

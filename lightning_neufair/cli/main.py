@@ -17,7 +17,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from lightning_neufair.cli import config
-from lightning_neufair.cli.help import help_text
+from lightning_neufair.support.errors import UserError
 
 INSTALLED_CONFIGS = "pkg://lightning_neufair.conf"
 
@@ -35,9 +35,6 @@ def predict(configs: str = INSTALLED_CONFIGS) -> None:
 
 
 def _launch(configs: str, name: str, job: Callable[[DictConfig], None]) -> None:
-    if sys.argv[1:] in (["--help"], ["-h"]):
-        print(help_text(configs, name))
-        return
     sys.argv[1:] = map(_quoted_if_need_be, sys.argv[1:])
     hydra.main(configs, name, version_base="1.3")(job)()
 
@@ -92,7 +89,7 @@ def _as_a_command() -> Iterator[Path]:
     logging.getLogger("lightning.fabric.utilities.distributed").addFilter(_is_important)
     try:
         yield folder
-    except (ValueError, TypeError, OSError) as error:
+    except (UserError, OSError) as error:
         if os.environ.get("HYDRA_FULL_ERROR"):
             raise
         sys.exit(f"Error: {error}")

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from omegaconf import OmegaConf
 
-from lightning_neufair.data.splits import PART_NAMES
-from lightning_neufair.files import replacing, write_text
-from lightning_neufair.result import RepairResult
-from lightning_neufair.tabular import MODEL_FILE, TableModel
-from lightning_neufair.tradeoff import Frontier
+from lightning_neufair.repair.frontier import Frontier
+from lightning_neufair.repair.result import RepairResult
+from lightning_neufair.support.files import replacing, write_text
+from lightning_neufair.tabular.model import MODEL_FILE, TableModel
+from lightning_neufair.tabular.splitting import SPLIT_NAMES
 
 BEST_EPOCH_FILE = "best-epoch.ckpt"
 UNREPAIRED_FILE = "unrepaired.ckpt"
@@ -55,7 +55,7 @@ def write_run(folder: Path, model: TableModel, options: Any, frontier: Frontier 
     """Write everything, and return the paths that a user most needs."""
     model.save(folder / MODEL_FILE)
     write_text(folder / "config.yaml", OmegaConf.to_yaml(options))
-    write_text(folder / "split.csv", "\n".join(["split", *np.array([*PART_NAMES, "unused"])[model.task.parts], ""]))
+    write_text(folder / "split.csv", "\n".join(["split", *np.array([*SPLIT_NAMES, "unused"])[model.schema.splits], ""]))
     written = [folder / MODEL_FILE]
     if frontier is not None:
         rows = frontier.rows()

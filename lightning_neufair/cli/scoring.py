@@ -5,18 +5,19 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_neufair.checks import counted
 from lightning_neufair.cli import runs
 from lightning_neufair.cli.config import PredictConfig
-from lightning_neufair.data.dataset import checksum
-from lightning_neufair.data.encoding import Inputs
-from lightning_neufair.data.reading import check_input, read_table
-from lightning_neufair.data.recipe import FileFormat
-from lightning_neufair.data.writing import check_output, write_table
+from lightning_neufair.repair.result import RepairResult
 from lightning_neufair.report.text import summary, wrap
 from lightning_neufair.report.words import action
-from lightning_neufair.result import RepairResult
-from lightning_neufair.tabular import PREDICTION, TableModel
+from lightning_neufair.support.checks import counted
+from lightning_neufair.support.errors import InputError
+from lightning_neufair.tabular.config import FileFormat
+from lightning_neufair.tabular.dataset import checksum
+from lightning_neufair.tabular.features.encoding import Inputs
+from lightning_neufair.tabular.io.reading import check_input, read_table
+from lightning_neufair.tabular.io.writing import check_output, write_table
+from lightning_neufair.tabular.model import PREDICTION, TableModel
 
 
 def predict(options: PredictConfig) -> None:
@@ -27,19 +28,19 @@ def predict(options: PredictConfig) -> None:
     run = Path(options.run).expanduser()
     kept = [
         source,
-        Path(model.task.recipe.path or source),
+        Path(model.schema.config.path or source),
         *((run if run.is_dir() else run.parent) / name for name in runs.FILES),
     ]
     if any(each.exists() and other.exists() and each.samefile(other) for each in (output, *reports) for other in kept):
-        raise ValueError(f"output={output} would overwrite the input, the training data or the run. Name another file.")
+        raise InputError(f"output={output} would overwrite the input, the training data or the run. Name another file.")
 
     digest = checksum([source])
-    if digest == model.task.checksum:  # Then it must be read as it was in training.
+    if digest == model.schema.checksum:  # Then it must be read as it was in training.
         options = replace(
-            options, **{field.name: getattr(model.task.recipe, field.name) for field in fields(FileFormat)}
+            options, **{field.name: getattr(model.schema.config, field.name) for field in fields(FileFormat)}
         )
-    table = read_table(source, options, model.task.encoding.names)
-    inputs, notes = model.task.encoding.encode(table, options)
+    table = read_table(source, options, model.schema.encoding.names)
+    inputs, notes = model.schema.encoding.encode(table, options)
     for note in notes:
         print(wrap(note))
     scored = model.with_predictions(table, inputs)
@@ -50,7 +51,7 @@ def predict(options: PredictConfig) -> None:
     written = [output]
     try:
         result = _audit(model, table, inputs, options, digest)
-    except ValueError as error:
+    except InputError as error:
         print(wrap(f"{action(model.result)} There is no fairness report for these rows. {error}"))
         if reports[0].exists():
             print(wrap(f"{reports[0]} is from an earlier scoring, and does not describe these rows."))
@@ -62,5 +63,4 @@ def predict(options: PredictConfig) -> None:
 
 def _audit(model: TableModel, table: pd.DataFrame, inputs: Inputs, options: PredictConfig, digest: str) -> RepairResult:
     result = model.audit_encoded(table, inputs, options)
-    about = {"scored_data": f"{Path(options.input).name} (sha256 {digest})"}
-    return replace(result, provenance=result.provenance | about)
+    return result.with_setup(scored_data=f"{Path(options.input).name} (sha256 {digest})")

@@ -6,34 +6,37 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_neufair.checks import listing
-from lightning_neufair.masking.sites import Site, hooked, modules_by_name, plain_name
-from lightning_neufair.masking.structure import RESHAPES, Load, Structure
-from lightning_neufair.masking.trace import LAYER_CALLS, Call, Trace
-from lightning_neufair.rows.scorer import Scorer
-from lightning_neufair.rows.scores import UNDECLARED_PROBABILITIES
+from lightning_neufair.inference.scorer import Scorer
+from lightning_neufair.inference.tasks import UNDECLARED_PROBABILITIES
+from lightning_neufair.masking.adapters import LAYER_CALLS, LayerAdapter, adapter_for
+from lightning_neufair.masking.layers import MaskedLayer, hooked, modules_by_name, plain_name
+from lightning_neufair.masking.structure import RESHAPES, ComputeCost, Structure
+from lightning_neufair.masking.trace import Call, Trace
+from lightning_neufair.support.checks import listing
+from lightning_neufair.support.errors import InputError
 
-LAYER_TYPES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # By default, layers are added from the output backward while a candidate costs at most this much a row.
 MOST_MULTIPLY_ADDS = 500_000
 
 
 @dataclass(frozen=True)
 class Layout:
-    sites: list[Site]  # In the order of the forward pass.
-    load: Load  # Of one row, from the first site on.
+    masked_layers: list[MaskedLayer]  # In the order of the forward pass.
+    cost: ComputeCost  # Of one row, from the first masked layer on.
     output: str  # The last layer that can be edited.
 
     @property
     def units(self) -> int:
-        return sum(site.units for site in self.sites)
+        return sum(masked_layer.units for masked_layer in self.masked_layers)
 
 
 def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, needs_hidden_units: bool) -> Layout:
-    """Trace one batch, and choose the sites that `patterns` name or else the hidden units nearest the output."""
-    layers = {name: module for name, module in modules_by_name(scorer.model).items() if isinstance(module, LAYER_TYPES)}
+    """Trace one batch, and choose the layers that `patterns` name or else the hidden units nearest the output."""
+    modules: dict[str, Any] = modules_by_name(scorer.model)
+    adapters = {name: adapter for name, module in modules.items() if (adapter := adapter_for(module))}
+    layers = {name: modules[name] for name in adapters}
     names = list(layers)
     times_called: Counter[str] = Counter()
 
@@ -44,16 +47,19 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, need
     trace = Trace(Trace.tensors_of(scorer.model))
     with hooked(list(layers.values()), count_call):
         scores = scorer(batch, around=trace)[0]
-    rows = max(len(scorer.reader.margins(scores)), 1)
+    rows = max(len(scorer.task.margins(scores)), 1)
     structure = Structure(trace, trace.slot_of(scores))
     last_calls = [call.name for call in structure.calls if call.name not in RESHAPES | {"__getitem__"}][-1:]
-    if scorer.reader.kind is None and last_calls in (["sigmoid"], ["softmax"]):
-        raise ValueError(UNDECLARED_PROBABILITIES)
+    if scorer.task.kind is None and last_calls in (["sigmoid"], ["softmax"]):
+        raise InputError(UNDECLARED_PROBABILITIES)
 
     owners = Counter(
         parameter.data_ptr() for module in scorer.model.modules() for parameter in module.parameters(False)
     )
-    verdicts = {name: _call_or_obstacle(layers[name], times_called[name], owners, trace, structure) for name in names}
+    verdicts = {
+        name: _call_or_obstacle(layers[name], adapters[name], times_called[name], owners, trace, structure)
+        for name in names
+    }
     usable = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, Call)}
     usable = dict(sorted(usable.items(), key=lambda item: item[1].outputs[0]))
     hidden = [
@@ -68,7 +74,7 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, need
     elif hidden:
         chosen = hidden[-1:]
         for name in reversed(hidden[:-1]):
-            if structure.load_from(usable[name]).multiply_adds > MOST_MULTIPLY_ADDS * rows:
+            if structure.cost_from(usable[name]).multiply_adds > MOST_MULTIPLY_ADDS * rows:
                 break
             chosen.insert(0, name)
     elif usable and not needs_hidden_units:
@@ -79,28 +85,30 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, need
             f"from {listing(usable)}."
         ) * bool(usable)
         obstacles = "".join(f" {name!r} {why}." for name, why in list(verdicts.items())[-3:] if isinstance(why, str))
-        raise ValueError(
+        raise InputError(
             "Found no hidden units to drop: that takes an nn.Linear or a convolution which is the only consumer "
             f"of an earlier layer's output, and feeds no other head.{obstacles} {remedy}".strip()
         )
 
-    sites = []
+    masked_layers = []
     for name in chosen:
-        call, shape = usable[name], layers[name].weight.shape
-        span = structure.span(call.inputs[0], call)
-        sites.append(Site(name, shape[1] // span, span, len(shape) - 2))
-    heaviest = max(structure.load_from(usable[name]) for name in chosen)
-    return Layout(sites, Load(*(total / rows for total in heaviest)), list(usable)[-1])
+        call, adapter = usable[name], adapters[name]
+        span = adapter.unit_width(layers[name]) * structure.span(call.inputs[0], call)
+        masked_layers.append(MaskedLayer(name, layers[name].weight.shape[adapter.weight_axis] // span, span, adapter))
+    heaviest = max(structure.cost_from(usable[name]) for name in chosen)
+    return Layout(masked_layers, ComputeCost(*(total / rows for total in heaviest)), list(usable)[-1])
 
 
-def _call_or_obstacle(layer: Any, calls: int, owners: Counter[int], trace: Trace, structure: Structure) -> Call | str:
+def _call_or_obstacle(
+    layer: Any, adapter: LayerAdapter, calls: int, owners: Counter[int], trace: Trace, structure: Structure
+) -> Call | str:
     """Return the layer's one call, or why a mask cannot be folded into its weights."""
     if "weight" not in dict(layer.named_parameters(recurse=False)):
         return "recomputes its weight (weight norm, spectral norm or pruning), which would undo the repair"
     if owners[layer.weight.data_ptr()] > 1:
         return "shares its weight with another layer"
-    if getattr(layer, "groups", 1) != 1:
-        return "is a grouped convolution"
+    if obstacle := adapter.obstacle(layer):
+        return obstacle
     if calls != 1:
         return f"is called {calls} times in a forward pass" if calls else "is never called, so a mask has no effect"
     slot = trace.slot_of(layer.weight)
@@ -124,7 +132,7 @@ def _matching(pattern: str, verdicts: dict[str, Call | str], hidden: list[str]) 
         if found := [name for name in matches if name in pool]:
             return found
     problem = f"{matches[0]!r} {verdicts[matches[0]]}" if matches else "it matches no nn.Linear or convolution"
-    raise ValueError(
+    raise InputError(
         f"layers={pattern!r} cannot be used: {problem}. Name the layer that consumes the units. "
         f"The candidates are {listing(hidden or usable, 40) or 'none'}."
     )

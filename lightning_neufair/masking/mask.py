@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_neufair.files import PathLike, check_format, load_tensors, reporting_damage, save_tensors
+from lightning_neufair.inference.modes import uncompiled
 from lightning_neufair.masking.edit import Edit, OutputCorrection, OutputLayer
-from lightning_neufair.masking.sites import Site, calling_hooks, modules_by_name, plain_name
-from lightning_neufair.rows.modes import uncompiled
+from lightning_neufair.masking.layers import MaskedLayer, calling_hooks, modules_by_name, plain_name
+from lightning_neufair.support.errors import InputError, InputTypeError
+from lightning_neufair.support.files import PathLike, load_tensors, save_tensors
+from lightning_neufair.support.records import check_format, reporting_damage
 
 FORMAT, VERSION = "lightning_neufair mask", 2
 
@@ -65,10 +67,11 @@ def fingerprint(weights: Weights) -> str:
 class LayerMask:
     scales: Tensor  # One for each unit; 0 drops it.
     columns: Tensor  # The original weight columns that change.
-    delta: Tensor | None = None  # Added to the whole weight, where it is tuned.
+    delta: Tensor | None  # Added to the whole weight, where it is tuned.
+    axis: int  # The weight's axis of inputs, which is the second axis of `columns`.
 
     def column_scales(self, weight: Tensor) -> Tensor:
-        return self.scales.repeat_interleave(weight.shape[1] // len(self.scales)).to(weight.device)
+        return self.scales.repeat_interleave(weight.shape[self.axis] // len(self.scales)).to(weight.device)
 
     def changed_columns(self, weight: Tensor) -> Tensor:
         return (self.column_scales(weight) != 1) | (self.delta is not None)
@@ -77,8 +80,10 @@ class LayerMask:
         changed, columns = self.changed_columns(weight), self.columns.to(weight.device)
         if repair:
             repaired = columns * self.column_scales(weight)[changed].view(-1, *[1] * (weight.ndim - 2))
-            columns = (repaired if self.delta is None else repaired + self.delta.to(weight.device)).to(columns.dtype)
-        weight[:, changed] = columns.to(weight.dtype)
+            if self.delta is not None:
+                repaired = repaired + self.delta.to(weight.device).movedim(self.axis, 1)
+            columns = repaired.to(columns.dtype)
+        weight.movedim(self.axis, 1)[:, changed] = columns.to(weight.dtype)
 
 
 def _key(layer: str, parameter: str) -> str:
@@ -105,14 +110,23 @@ class NeuronMask:
         return cls(digest, digest)
 
     @classmethod
-    def fold(cls, model: nn.Module, sites: Sequence[Site], edit: Edit, output: OutputLayer) -> "NeuronMask":
+    def fold(
+        cls, model: nn.Module, masked_layers: Sequence[MaskedLayer], edit: Edit, output: OutputLayer
+    ) -> "NeuronMask":
         """Make the mask for an edit. The model is left as it was."""
         state, layers = _state(model), {}
-        parts = edit.scales.float().cpu().split([site.units for site in sites])
-        for index, (site, part) in enumerate(zip(sites, parts, strict=True)):
-            weight = state[_key(site.name, "weight")].cpu()
-            layer = LayerMask(part.clone(), weight, edit.deltas[index].float().cpu() if edit.deltas else None)
-            layers[site.name] = replace(layer, columns=weight[:, layer.changed_columns(weight)])
+        parts = edit.scales.float().cpu().split([masked_layer.units for masked_layer in masked_layers])
+        for index, (masked_layer, part) in enumerate(zip(masked_layers, parts, strict=True)):
+            weight = state[_key(masked_layer.name, "weight")].cpu()
+            layer = LayerMask(
+                part.clone(),
+                weight,
+                edit.deltas[index].float().cpu() if edit.deltas else None,
+                masked_layer.adapter.weight_axis,
+            )
+            layers[masked_layer.name] = replace(
+                layer, columns=weight.movedim(layer.axis, 1)[:, layer.changed_columns(weight)]
+            )
         draft = cls(fingerprint(model), "", layers)
         if (edit.gain, edit.shift) != (1, 0):
             names = ["weight"] * (edit.gain != 1) + ["bias"] * output.can_shift
@@ -161,7 +175,7 @@ class NeuronMask:
         """Whether the weights are the repaired ones. Raises ValueError if they are not the original ones either."""
         digest = fingerprint(weights)
         if digest not in (self.original, self.repaired):
-            raise ValueError(
+            raise InputError(
                 "This mask was found for other weights, and would do unknown harm to these. Load the checkpoint "
                 "that it came from, or repair this model anew."
             )
@@ -207,7 +221,7 @@ class NeuronMask:
             "original": self.original,
             "repaired": self.repaired,
             "layers": {
-                name: {"scales": layer.scales, "columns": layer.columns, "delta": layer.delta}
+                name: {"scales": layer.scales, "columns": layer.columns, "delta": layer.delta, "axis": layer.axis}
                 for name, layer in self.layers.items()
             },
             "output": correction
@@ -226,11 +240,11 @@ class NeuronMask:
             if fields["version"] == 1:
                 fields = _from_version_1(fields)
             layers = {
-                name: LayerMask(layer["scales"], layer["columns"], layer["delta"])
+                name: LayerMask(layer["scales"], layer["columns"], layer["delta"], layer["axis"])
                 for name, layer in fields["layers"].items()
             }
             if not all(layer.scales.ndim == 1 and layer.columns.ndim > 1 for layer in layers.values()):
-                raise TypeError("a tensor has the wrong shape")
+                raise InputTypeError("a tensor has the wrong shape")
             if (output := fields["output"]) is None:
                 return cls(fields["original"], fields["repaired"], layers)
             correction = OutputCorrection(output["layer"], output["gains"], output["shifts"])
@@ -251,7 +265,7 @@ class NeuronMask:
         try:
             self._write(state, repair)
             if fingerprint(weights) != (self.repaired if repair else self.original):
-                raise ValueError("The mask does not give the weights that it records, so it is damaged. Find it anew.")
+                raise InputError("The mask does not give the weights that it records, so it is damaged. Find it anew.")
         except BaseException:
             for key, value in saved.items():
                 state[key].copy_(value)
@@ -281,5 +295,5 @@ def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
             shifts = torch.zeros(len(bias), dtype=torch.promote_types(bias.dtype, torch.float32))
             shifts[-1] = layer["shift"]
             output = {"layer": name, "gains": torch.ones(len(bias)), "shifts": shifts, "original": {"bias": bias}}
-    layers = {name: layer | {"delta": None} for name, layer in fields["layers"].items()}
+    layers = {name: layer | {"delta": None, "axis": 1} for name, layer in fields["layers"].items()}
     return fields | {"layers": layers, "output": output}

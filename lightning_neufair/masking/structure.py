@@ -4,7 +4,8 @@ from collections import defaultdict
 from math import prod
 from typing import NamedTuple
 
-from lightning_neufair.masking.trace import LAYER_CALLS, Call, Trace
+from lightning_neufair.masking.adapters import LAYER_CALLS
+from lightning_neufair.masking.trace import Call, Trace
 
 RESHAPES = {"flatten", "view", "reshape", "squeeze", "unsqueeze", "contiguous"}
 AXIS_MOVES = {"permute", "transpose", "movedim", "swapaxes", "T", "mT"}
@@ -17,7 +18,7 @@ MIXING = {"matmul", "bmm", "mm", "addmm", "einsum", "softmax", "log_softmax", "c
 MIXING |= {"scaled_dot_product_attention", "multi_head_attention_forward", "rnn_tanh", "rnn_relu"}
 
 
-class Load(NamedTuple):
+class ComputeCost(NamedTuple):
     multiply_adds: float
     values: float  # Held for a backward pass.
 
@@ -78,7 +79,7 @@ class Structure:
         channels = self.trace.shapes[convolutions[0].outputs[0]][1]
         return shape[1] // channels if shape[1] % channels == 0 else 1
 
-    def load_from(self, start: Call) -> Load:
+    def cost_from(self, start: Call) -> ComputeCost:
         """The load of a layer's call and of everything that depends on it."""
         reached, work, values = {start.inputs[1]}, 0, 0
         for call in self.calls:
@@ -88,7 +89,7 @@ class Structure:
                 weights = [self.trace.shapes[slot] for slot in call.inputs if slot in self.trace.weights]
                 work += size * (1 + sum(prod(shape[1:]) for shape in weights if len(shape) > 1))
                 values += size
-        return Load(work, values + 2 * prod(self.trace.shapes[start.inputs[0]]))
+        return ComputeCost(work, values + 2 * prod(self.trace.shapes[start.inputs[0]]))
 
     def _path_back(self, slot: int, consumer: Call) -> tuple[list[Call], set[int]]:
         """The unit-wise calls that exist only to feed `consumer`, last first, and the tensors that enter them."""

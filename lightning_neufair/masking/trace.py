@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 
 # Calls through which a tensor's values leave torch, and can steer Python code.
 ESCAPES = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "equal", "allclose"}
-LAYER_CALLS = {"linear", "conv1d", "conv2d", "conv3d"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_neufair.checks import check_choice, in_words, listing
 from lightning_neufair.metrics import counts as table
+from lightning_neufair.support.checks import check_choice, in_words, listing
+from lightning_neufair.support.errors import InputError
 
 # A stratum marks the labels whose rows a rate is taken over.
 NEGATIVES, POSITIVES, EVERYONE = (1, 0), (0, 1), (1, 1)
@@ -34,7 +35,7 @@ class Criteria:
         check_choice("metric", self.metric, METRICS)
         check_choice("favorable", self.favorable, (0, 1))
         if not self.hold:
-            raise ValueError(f"hold must name one score or more, from {listing(SCORE_TITLES)}.")
+            raise InputError(f"hold must name one score or more, from {listing(SCORE_TITLES)}.")
         for name in self.hold:
             check_choice("hold", name, SCORE_TITLES)
         object.__setattr__(self, "favorable", int(self.favorable))  # It may be a bool or a NumPy integer.

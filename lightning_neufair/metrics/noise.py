@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.metrics import counts as table
+from lightning_neufair.metrics.criteria import NEGATIVES, Criteria
 
 SHUFFLES = 4000
 
@@ -24,9 +25,12 @@ def _strata(counts: np.ndarray, criteria: Criteria, fewest_rows: int) -> list[tu
 def noise_floor(counts: np.ndarray, criteria: Criteria) -> float:
     """The mean gap that sampling alone produces."""
     rng = np.random.default_rng(0)
-    gaps = [
-        np.ptp(_shuffled(selected, totals, rng) / totals, axis=1) for selected, totals in _strata(counts, criteria, 1)
-    ]
+    gaps = []
+    for selected, totals in _strata(counts, criteria, 1):
+        # The stratum's rows stand as label 0 of a table, whose last group is compared with none.
+        rows, dealt = np.zeros((2, len(totals) + 1, table.LABELS, SHUFFLES), dtype=int)
+        rows[:-1, 0], dealt[:-1, 0] = totals[:, None], _shuffled(selected, totals, rng).T
+        gaps.append(table.gap(table.with_rest(rows, dealt), [NEGATIVES]))
     return float(np.max(gaps, axis=0).mean()) if gaps else np.nan
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_neufair.metrics.constraints import constraints_for, satisfied
-from lightning_neufair.metrics.counts import tabulate
+from lightning_neufair.metrics.counts import Targets, with_rest
 from lightning_neufair.metrics.criteria import Criteria
 
 CALIBRATION_BINS = 10
@@ -44,13 +44,11 @@ def score_quality(logits: np.ndarray, labels: np.ndarray) -> ScoreQuality:
     return ScoreQuality(auc(logits, labels), *calibration(logits, labels))
 
 
-def best_threshold(margins: np.ndarray, cells: np.ndarray, num_groups: int, criteria: Criteria, t: float) -> float:
+def best_threshold(margins: np.ndarray, targets: Targets, criteria: Criteria, t: float) -> float:
     """Find the one cut on `margins`, the same for everyone, with the smallest gap among those that keep `t`."""
     cuts = np.unique(np.append(np.quantile(margins, np.linspace(0, 1, THRESHOLDS)), 0))
-    shape = (num_groups + 1, 2, len(cuts) + 1)
-    places = cells * shape[2] + np.searchsorted(cuts, margins)
-    at_or_below = np.bincount(places, minlength=int(np.prod(shape))).reshape(shape).cumsum(axis=2)
-    counts = np.stack([at_or_below, at_or_below[..., -1:] - at_or_below], axis=2)[..., :-1]
-    constraints = constraints_for(tabulate(cells, num_groups, margins > 0), criteria.hold, t)
+    at_or_below = targets.count(np.searchsorted(cuts, margins), choices=len(cuts) + 1).cumsum(axis=2)
+    counts = with_rest(at_or_below[..., -1:], at_or_below[..., -1:] - at_or_below[..., :-1])
+    constraints = constraints_for(targets.count(margins > 0), criteria.hold, t)
     gaps = np.where(satisfied(constraints, counts), criteria.gap(counts), np.inf)
     return float(cuts[np.lexsort((np.abs(cuts), gaps))[0]])

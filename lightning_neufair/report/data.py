@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lightning_neufair.metrics.figures import Comparison, Figures
+from lightning_neufair.metrics.comparison import Comparison, Metrics
 from lightning_neufair.report.words import cautions, group_name, verdict
+from lightning_neufair.results.records import write_setup
+from lightning_neufair.results.result import RepairRecord
 
-if TYPE_CHECKING:
-    from lightning_neufair.result import RepairResult
-
-FIGURES = (
+REPORTED = (
     "gap",
     "f1",
     "accuracy",
@@ -25,9 +24,9 @@ FIGURES = (
 )
 
 
-def _figures(figures: Figures) -> dict[str, Any]:
+def _metrics(figures: Metrics) -> dict[str, Any]:
     return {
-        **{name: getattr(figures, name) for name in (*FIGURES, "calibration_error", "gaps")},
+        **{name: getattr(figures, name) for name in (*REPORTED, "calibration_error", "gaps")},
         "groups": [{"group": group, **asdict(rates)} for group, rates in figures.rates.items()],
     }
 
@@ -36,13 +35,13 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
     return {
         "held_out": comparison.held_out,
         "rows": comparison.rows,
-        "before": _figures(comparison.before),
-        "after": _figures(comparison.after),
+        "before": _metrics(comparison.before),
+        "after": _metrics(comparison.after),
         "intervals": {name: vars(intervals) for name, intervals in comparison.intervals.items()},
         "noise_floor": comparison.noise_floor,
         "decisions_changed": comparison.changed,
         "worse_off": [group_name(group) for group in comparison.worse_off],
-        "threshold_only": _figures(comparison.threshold_only),
+        "threshold_only": _metrics(comparison.threshold_only),
     }
 
 
@@ -54,28 +53,28 @@ def _without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def report_data(result: "RepairResult") -> dict[str, Any]:
+def report_data(result: RepairRecord) -> dict[str, Any]:
     data = {
         "repaired": result.repaired,
         "reason": result.reason,
         "verdict": verdict(result),
         **asdict(result.searched.criteria),
-        "target_gap": result.provenance["target_gap"],
+        "target_gap": result.setup.target_gap,
         "target_reached": result.target_reached,
         "test": result.holdout and _comparison(result.holdout),
         "validation": _comparison(result.searched),
         "dropped": result.mask.dropped,
         "steps": result.steps,
         "seconds": result.seconds,
-        "history": [milestone._asdict() for milestone in result.history],
+        "history": [{"step": entry.step, "seconds": entry.seconds, "gap": entry.gap} for entry in result.history],
         "notes": result.notes,
         "cautions": cautions(result),
-        "provenance": result.provenance,
+        "provenance": write_setup(result.setup),
     }
     return dict(_without_nan(data))
 
 
-def logged_metrics(result: "RepairResult") -> dict[str, float]:
+def logged_metrics(result: RepairRecord) -> dict[str, float]:
     """Scalars for loggers, held-out ones first. Each name says which rows it is from."""
     metrics = {}
     for rows, comparison in (("holdout", result.holdout), ("searched", result.searched)):

@@ -4,7 +4,6 @@ import base64
 import io
 import warnings
 from importlib import resources
-from typing import TYPE_CHECKING
 
 import jinja2
 import matplotlib
@@ -13,9 +12,8 @@ from matplotlib.figure import Figure
 from lightning_neufair.metrics.criteria import DEFAULT_HOLD, METRICS, SCORE_TITLES
 from lightning_neufair.report import plots, words
 from lightning_neufair.report.text import figure_row
-
-if TYPE_CHECKING:
-    from lightning_neufair.result import RepairResult
+from lightning_neufair.results.records import write_setup
+from lightning_neufair.results.result import RepairRecord
 
 
 def _image(figure: Figure) -> str:
@@ -26,7 +24,7 @@ def _image(figure: Figure) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def render(result: "RepairResult") -> str:
+def render(result: RepairRecord) -> str:
     rows = result.holdout or result.searched
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "neufair", "text.usetex": False}):
         images = {"rates": _image(plots.rates_plot(rows)), "calibration": _image(plots.calibration_plot(rows))}
@@ -42,7 +40,7 @@ def render(result: "RepairResult") -> str:
         result=result,
         rows=rows,
         criteria=rows.criteria,
-        about=result.provenance,
+        about=write_setup(result.setup),
         verdict=words.verdict(result),
         cautions=[*words.cautions(result), *result.notes],
         figure_row=figure_row,

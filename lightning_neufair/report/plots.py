@@ -1,19 +1,17 @@
 """The report's charts. They use no pyplot state, so a user's own figures are not disturbed."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lightning_neufair.metrics.comparison import Comparison
 from lightning_neufair.metrics.criteria import SCORE_TITLES
-from lightning_neufair.metrics.figures import Comparison
 from lightning_neufair.metrics.intervals import rate_interval
 from lightning_neufair.report.words import group_name, printable
-
-if TYPE_CHECKING:
-    from lightning_neufair.result import RepairResult
+from lightning_neufair.results.result import RepairRecord
 
 BEFORE, AFTER, GUIDE = "#8a8f98", "#1f6fb2", "#c2571a"
 MOST_GROUPS = 24
@@ -66,17 +64,17 @@ def calibration_plot(rows: Comparison) -> Figure:
     return figure
 
 
-def progress_plot(result: "RepairResult") -> Figure:
+def progress_plot(result: RepairRecord) -> Figure:
     figure, (axes,) = _panels(1, 4.4, 3.2)
-    original = result.searched.criteria.gap(np.sum(result.provenance["searched_counts"], axis=0))
-    steps = [0, *(milestone.step for milestone in result.history), result.steps]
-    gaps = [100 * gap for gap in (original, *(milestone.gap for milestone in result.history))]
+    original = result.searched.criteria.gap(np.sum(result.setup.searched_counts, axis=0))
+    steps = [0, *(entry.step for entry in result.history), result.steps]
+    gaps = [100 * gap for gap in (original, *(entry.gap for entry in result.history))]
     axes.step(steps, [*gaps, gaps[-1]], where="post", color=AFTER)
     axes.set(xlabel="Step", ylabel="Best mask's gap (points)", ylim=(0, None))
     return figure
 
 
-def frontier_plot(results: "dict[float, RepairResult]") -> Figure:
+def frontier_plot(results: Mapping[float, RepairRecord]) -> Figure:
     figure, (axes,) = _panels(1, 6.4, 4.2, left=0.11)
     first = next(iter(results.values()))
     rows, score = first.holdout or first.searched, first.searched.criteria.hold[0]

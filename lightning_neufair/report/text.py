@@ -1,16 +1,13 @@
 """A result for the terminal."""
 
 import textwrap
-from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
+from lightning_neufair.metrics.comparison import Comparison
 from lightning_neufair.metrics.criteria import SCORE_TITLES
-from lightning_neufair.metrics.figures import Comparison
 from lightning_neufair.report.words import cautions, decimal, points, printable, verdict, with_interval
-
-if TYPE_CHECKING:
-    from lightning_neufair.result import RepairResult
+from lightning_neufair.results.result import RepairRecord
 
 WIDTH = 110
 
@@ -41,7 +38,7 @@ def wrap(text: str) -> str:
     return textwrap.fill(printable(text), WIDTH, subsequent_indent="    " if text.startswith(" ") else "")
 
 
-def summary(result: "RepairResult") -> str:
+def summary(result: RepairRecord) -> str:
     lines = []
     if result.holdout:
         lines += _block(result.holdout, "test (held out)" if result.holdout.held_out else "test (also searched)")

@@ -2,19 +2,16 @@
 
 import math
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_neufair.checks import counted, in_words
+from lightning_neufair.metrics.comparison import Comparison
 from lightning_neufair.metrics.constraints import Constraint
 from lightning_neufair.metrics.counts import is_constant
 from lightning_neufair.metrics.criteria import DEFAULT_HOLD, SCORE_TITLES
-from lightning_neufair.metrics.figures import Comparison
 from lightning_neufair.metrics.intervals import Interval, rate_interval
-
-if TYPE_CHECKING:
-    from lightning_neufair.result import RepairResult
+from lightning_neufair.results.result import RepairRecord
+from lightning_neufair.support.checks import counted, in_words
 
 SMALL_CELL = 100
 NAMED_GROUPS = 5
@@ -47,7 +44,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def action(result: "RepairResult") -> str:
+def action(result: RepairRecord) -> str:
     if not result.repaired:
         return f"The model is not repaired: {result.reason}."
     mask = result.mask
@@ -58,7 +55,7 @@ def action(result: "RepairResult") -> str:
     return f"The repair {done} {mask.num_dropped} of {units} hidden units."
 
 
-def verdict(result: "RepairResult") -> str:
+def verdict(result: RepairRecord) -> str:
     """What happened, in plain words, claiming no more than the held-out rows support."""
     rows = result.holdout or result.searched
     criteria, before, after = rows.criteria, rows.before, rows.after
@@ -93,23 +90,22 @@ def verdict(result: "RepairResult") -> str:
     return f"{action(result)} {moved} {trust}"
 
 
-def _target(result: "RepairResult") -> list[str]:
+def _target(result: RepairRecord) -> list[str]:
     """How near the repair came to `target_gap`, where it did not reach it."""
-    target, searched = result.provenance["target_gap"], result.provenance["searched_gap"]
-    if target is None or result.target_reached:
+    target, searched = result.setup.target_gap, result.setup.searched_gap
+    if target is None or searched is None or result.target_reached:
         return []
     missed = f"The target gap of {100 * target:g} points is not reached"
     if searched <= target:
-        assert result.holdout is not None
         return [f"{missed} on the held-out rows, though the searched rows have {points(searched)}."]
     nearest = f"the nearest within the floors is {points(searched)} on the searched rows"
     return [f"{missed}: {nearest}. A lower t, fewer scores in hold or search=tune may come nearer."]
 
 
-def cautions(result: "RepairResult") -> list[str]:
+def cautions(result: RepairRecord) -> list[str]:
     """What and who lost by the repair, and which rates rest on few rows."""
     rows = result.holdout or result.searched
-    t = result.provenance["search"].get("t", 1)
+    t = result.setup.t
     found = _target(result) + _lack_of_skill(rows) + _losses(rows, t)
     # The search's two promises cover all its rows together, and the figures shown are for a part of them.
     if result.repaired and (result.after.gap >= result.before.gap or _missed_floors(result.searched, t)):
@@ -117,9 +113,9 @@ def cautions(result: "RepairResult") -> list[str]:
     return found + _small_cells(rows)
 
 
-def pooling(result: "RepairResult") -> list[str]:
+def pooling(result: RepairRecord) -> list[str]:
     """A sentence for a search that had more rows than the validation rows."""
-    searched, shown = result.provenance["searched_rows"], result.searched.rows
+    searched, shown = result.setup.searched_rows, result.searched.rows
     sentence = (
         f"The search judged the gap and the floors on {searched:,} rows together. "
         f"The {shown:,} validation rows among them can miss a floor, or show no gain."

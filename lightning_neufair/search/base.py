@@ -6,17 +6,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
-from lightning_neufair.checks import check_number
-from lightning_neufair.evaluation.evaluator import Evaluator
+from lightning_neufair.forward.evaluator import Evaluator
 from lightning_neufair.masking.edit import Edit, OutputLayer
 from lightning_neufair.metrics.constraints import Constraint, satisfied
 from lightning_neufair.metrics.criteria import DEFAULT_HOLD, Criteria
 from lightning_neufair.metrics.scores import auc, calibration, sigmoid
-from lightning_neufair.progress import progress
+from lightning_neufair.results.result import HistoryEntry
+from lightning_neufair.support.checks import check_number
+from lightning_neufair.support.errors import InputError, InputTypeError
+from lightning_neufair.support.progress import progress
 
 DEFAULT_PENALTY, DEFAULT_FLOOR = 3.0, 0.98  # The paper's p and t.
 # Where the output layer takes no temperature, how far the scores may be from the original ones in calibration.
@@ -66,27 +68,21 @@ class Problem:
         """Whether these margins hold AUC where that was asked, and stay probabilities where nothing will mend them."""
         if not self.constrains_scores:
             return True
-        (original, labels, original_auc), logits = self._original_scores, self._gathered(margins) + self.evaluator.cut
+        (original, labels, original_auc), logits = (
+            self._original_scores,
+            self._gathered(margins) + self.evaluator.task.cut,
+        )
         if "auc" in self.criteria.hold and auc(logits, labels) < self.t * original_auc:
             return False
         return self.output.can_scale or calibration(logits, original)[0] <= MOST_CALIBRATION_DRIFT
 
     @cached_property
     def _original_scores(self) -> tuple[np.ndarray, np.ndarray, float]:
-        margins, labels = self._gathered(self.margins), self._gathered(self.evaluator.cells.numpy() % 2)
-        return sigmoid(margins + self.evaluator.cut), labels, auc(margins, labels)
+        margins, labels = self._gathered(self.margins), self._gathered(self.evaluator.targets.labels)
+        return sigmoid(margins + self.evaluator.task.cut), labels, auc(margins, labels)
 
     def _gathered(self, values: np.ndarray) -> np.ndarray:
-        counted = self.evaluator.cells.numpy() < self.evaluator.num_cells
-        return np.concatenate(self.evaluator.team.gather(values[counted]))
-
-
-class HistoryEntry(NamedTuple):
-    """A new best mask, with its gap on the searched rows."""
-
-    step: int
-    seconds: float
-    gap: float
+        return np.concatenate(self.evaluator.ranks.gather(values[self.evaluator.targets.counted]))
 
 
 @dataclass
@@ -113,11 +109,11 @@ class SearchResult:
         if self.time_limit is None:
             return False
         late = np.array([self.seconds >= share * self.time_limit], dtype=np.int64)
-        return bool(self.problem.evaluator.team.sum_counts(late)[0])
+        return bool(self.problem.evaluator.ranks.sum_counts(late)[0])
 
     def counting(self, steps: int | None, title: str, share: float = 1.0) -> Iterator[int]:
         """Yield 0, 1, ... under a progress bar, until `steps` or `share` of the time limit is reached."""
-        for step in progress(range(2**62 if steps is None else steps), title, self.problem.evaluator.team, steps):
+        for step in progress(range(2**62 if steps is None else steps), title, self.problem.evaluator.ranks, steps):
             if self.out_of_time(share):
                 return
             yield step
@@ -145,11 +141,11 @@ class Search(ABC):
         if settings.get("time_limit") is not None:
             check_number("time_limit (in seconds)", settings["time_limit"], 1e-3)
         if (settings.get("min_dropped") or 0) > (settings.get("max_dropped") or math.inf):
-            raise ValueError(
+            raise InputError(
                 f"min_dropped={settings['min_dropped']} is above max_dropped={settings['max_dropped']}. Lower it."
             )
         if not isinstance(settings.get("guard", True), bool):
-            raise TypeError(f"guard must be True or False, not {settings['guard']!r}.")
+            raise InputTypeError(f"guard must be True or False, not {settings['guard']!r}.")
 
     def reason_to_stop(self, counts: np.ndarray, criteria: Criteria) -> str | None:
         """Say why a model with these counts on the searched rows should be left alone, if it should."""
@@ -162,5 +158,5 @@ class Search(ABC):
 def bounds(fewest: int, most: int, units: int) -> range:
     """The allowed numbers of dropped units."""
     if fewest > units:
-        raise ValueError(f"min_dropped={fewest}, but the searched layers have {units} units. Lower it, or add layers=.")
+        raise InputError(f"min_dropped={fewest}, but the searched layers have {units} units. Lower it, or add layers=.")
     return range(fewest, min(most, units) + 1)

@@ -56,24 +56,26 @@ class Rows(NamedTuple):
 
 class Objective:
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.team = problem, problem.evaluator.team
+        self.problem, self.ranks = problem, problem.evaluator.ranks
         self.anchor = ANCHOR * ANCHOR_LOSS / max(1 - problem.t, ANCHOR_LOSS)
         self.size, self.num_groups = float(problem.counts.sum()), len(problem.counts)
         evaluator = problem.evaluator
-        cells = evaluator.cells.to(evaluator.device)
-        margins = finite(torch.from_numpy(problem.margins).to(evaluator.device))
-        weights, groups = (cells < evaluator.num_cells).float(), (cells // 2).clamp(max=self.num_groups - 1)
-        actual = (cells % 2).float()
+        targets = evaluator.targets
+        margins, groups, actual, weights = (
+            torch.from_numpy(each).to(evaluator.device)
+            for each in (problem.margins, targets.groups, targets.labels, targets.counted)
+        )
+        margins, actual, weights = finite(margins), actual.float(), weights.float()
         self.rows = Rows(weights, groups, actual, margins)
         relative = margins / self.spread(self.rows, margins)
-        smoothed = smoothed_labels(actual, relative, groups, self.num_groups, weights, self.team)
+        smoothed = smoothed_labels(actual, relative, groups, self.num_groups, weights, self.ranks)
         self.rows = self.rows._replace(labels=torch.stack([1 - smoothed, smoothed, 1 - actual, actual], dim=1))
-        self.totals = self.team.sum(self._sum_by_group_and_label(self.rows, torch.ones_like(margins)[:, None]))
+        self.totals = self.ranks.sum(self._sum_by_group_and_label(self.rows, torch.ones_like(margins)[:, None]))
 
         # The divergence of the best constant from the original probabilities.
-        logits = margins + evaluator.cut
-        mean = self.team.sum(weights @ logits.sigmoid()) / self.size
-        self._information = self.team.sum(weights @ _divergence(logits, mean.logit(1e-6))).clamp(min=1e-6)
+        logits = margins + evaluator.task.cut
+        mean = self.ranks.sum(weights @ logits.sigmoid()) / self.size
+        self._information = self.ranks.sum(weights @ _divergence(logits, mean.logit(1e-6))).clamp(min=1e-6)
 
         self.original = self.exact_statistics(margins)
         self._list_differences()
@@ -81,22 +83,22 @@ class Objective:
 
     def spread(self, rows: Rows, margins: Tensor) -> Tensor:
         """The margins' mean distance from their mean. Softened against that, they gain nothing by merely growing."""
-        share = rows.weights @ (margins - self.team.sum(rows.weights @ margins.detach()) / self.size).abs() / self.size
+        share = rows.weights @ (margins - self.ranks.sum(rows.weights @ margins.detach()) / self.size).abs() / self.size
         # Each rank's gradient through the spread stands for that of all ranks.
-        return self.team.sum(share.detach()) + self.team.size * (share - share.detach()) + 1e-12
+        return self.ranks.sum(share.detach()) + self.ranks.size * (share - share.detach()) + 1e-12
 
     def statistics(self, rows: Rows, margins: Tensor) -> Statistics:
-        margins, original, cut = finite(margins), rows.margins[:, None], self.problem.evaluator.cut
-        relative = margins / self.spread(rows, margins)
-        decisions = torch.sigmoid(relative.detach() / NARROW)
+        margins, original, cut = finite(margins), rows.margins[:, None], self.problem.evaluator.task.cut
+        task, relative = self.problem.evaluator.task, margins / self.spread(rows, margins)
+        decisions = task.soft_decisions(relative.detach(), NARROW)
         if margins.requires_grad:
-            wide = torch.sigmoid(relative / WIDE)
+            wide = task.soft_decisions(relative, WIDE)
             decisions = decisions + (wide - wide.detach())
         labels = (rows.labels[:, 2:] * rows.weights[:, None]).T
         sums = {
             "selected": self._sum_by_group_and_label(rows, decisions),
             "distance": rows.weights @ _divergence(original + cut, margins + cut) / self._information,
-            "changed": labels @ ((margins > 0) != (original > 0)).float(),
+            "changed": labels @ (task.decisions(margins) != task.decisions(original)).float(),
         }
         if "auc" in self.problem.criteria.hold:
             sums["histogram"] = _histogram(torch.sigmoid(2 * relative), labels, AUC_BINS)
@@ -104,12 +106,14 @@ class Objective:
             now = torch.sigmoid(margins + cut)
             excess = (now - torch.sigmoid(original + cut)) * rows.weights[:, None] / self.size
             sums["excess"] = _histogram(now.detach(), torch.ones_like(labels[:1]), CALIBRATION_BINS, excess)[0]
-        return {name: self.team.sum(values) for name, values in sums.items()}
+        return {name: self.ranks.sum(values) for name, values in sums.items()}
 
     def exact_statistics(self, margins: Tensor) -> Statistics:
         """The statistics of one candidate on all rows, with the actual labels' counts as they will be checked."""
         sums = self.statistics(self.rows, margins[:, None])
-        selected = self.team.sum(self._sum_by_group_and_label(self.rows, (margins[:, None] > 0).float()))
+        selected = self.ranks.sum(
+            self._sum_by_group_and_label(self.rows, self.problem.evaluator.task.decisions(margins[:, None]).float())
+        )
         sums["selected"][:, 2:] = selected[:, 2:]
         return sums
 
@@ -149,7 +153,7 @@ class Objective:
         by_residual = torch.cat([by_difference[:, 0] * (differences != 0), 2 * stiffness * (violations > 0)])
         # Each changed decision costs some accuracy, whichever way it goes. That is second order in the margin.
         width = WIDE * self.spread(rows, margins)
-        soft, now = torch.sigmoid(margins / width), torch.sigmoid(margins + self.problem.evaluator.cut)
+        soft, now = torch.sigmoid(margins / width), torch.sigmoid(margins + self.problem.evaluator.task.cut)
         by_floor = stiffness * violations.clamp(min=0).sum() * (soft * (1 - soft) / width).square()
         anchor = self.anchor * (1 + 2 * sums["distance"] / ANCHOR_DISTANCE) / self._information
         return by_residual, (anchor * now * (1 - now) + by_floor / self.size) * rows.weights
@@ -208,11 +212,12 @@ class Objective:
 
     def _counts(self, sums: Statistics) -> tuple[Tensor, Tensor]:
         """The counts tables by the smoothed labels, which speak for new rows, and by the actual ones."""
-        counts = torch.stack([self.totals - sums["selected"], sums["selected"]], dim=2)
+        counts = table.with_rest(self.totals, sums["selected"])
         return counts[:, :2], counts[:, 2:]
 
     def _sum_by_group_and_label(self, rows: Rows, values: Tensor) -> Tensor:
-        return table.sum_by_group(rows.groups, self.num_groups, rows.labels * rows.weights[:, None], values)
+        shape = self.num_groups, rows.labels.shape[1], values.shape[1]
+        return table.count(shape, rows.groups, rows.labels * rows.weights[:, None], values)
 
 
 def finite(margins: Tensor) -> Tensor:

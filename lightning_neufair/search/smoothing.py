@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lightning_neufair.metrics.counts import sum_by_group
-from lightning_neufair.team import Team
+from lightning_neufair.metrics.counts import count
+from lightning_neufair.support.process_group import ProcessGroup
 
 SMOOTHING = 0.85  # How far a label moves.
 RIDGE = (1e-3, 0.1, 1.0)  # On the intercept, the slope and the bend.
@@ -12,7 +12,7 @@ NEWTON_STEPS = 6
 
 
 def smoothed_labels(
-    labels: Tensor, margins: Tensor, groups: Tensor, num_groups: int, weights: Tensor, team: Team
+    labels: Tensor, margins: Tensor, groups: Tensor, num_groups: int, weights: Tensor, ranks: ProcessGroup
 ) -> Tensor:
     """The expectation is a logistic regression on the original margins, of spread 1, within each group.
 
@@ -24,7 +24,7 @@ def smoothed_labels(
     expected = torch.full_like(margins, 0.5)
     for _ in range(NEWTON_STEPS):
         terms = torch.cat([basis * (expected * (1 - expected))[:, None], (labels - expected)[:, None]], dim=1)
-        sums = team.sum(sum_by_group(groups, num_groups, basis * weights[:, None], terms))
+        sums = ranks.sum(count((num_groups, len(RIDGE), len(RIDGE) + 1), groups, basis * weights[:, None], terms))
         coefficients += torch.linalg.solve(sums[..., :-1] + ridge, sums[..., -1] - coefficients @ ridge).clamp(-3, 3)
         expected = (basis * coefficients[groups]).sum(dim=1).sigmoid()
     return labels.lerp(expected, SMOOTHING)

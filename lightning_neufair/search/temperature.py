@@ -15,7 +15,7 @@ def with_temperature(problem: Problem, edit: Edit) -> Edit:
     if not problem.output.can_scale:
         return edit
     evaluator = problem.evaluator
-    counted = (evaluator.cells < evaluator.num_cells).to(evaluator.device).float()
+    counted = torch.from_numpy(evaluator.targets.counted).to(evaluator.device).float()
     margins, original = evaluator.margins(edit), torch.from_numpy(problem.margins).to(evaluator.device)
     gain = fitted_gains(problem, finite(margins)[:, None], original, counted, NEWTON_STEPS)
     return edit._replace(gain=edit.gain * float(gain))
@@ -23,11 +23,11 @@ def with_temperature(problem: Problem, edit: Edit) -> Edit:
 
 def fitted_gains(problem: Problem, margins: Tensor, original: Tensor, weights: Tensor, steps: int) -> Tensor:
     """For each column of margins, the factor that gives the least cross-entropy against the original's."""
-    team, cut = problem.evaluator.team, problem.evaluator.cut
+    ranks, cut = problem.evaluator.ranks, problem.evaluator.task.cut
     wanted, gains = torch.sigmoid(original + cut)[:, None], torch.ones_like(margins[0])
     for _ in range(steps):
         now = torch.sigmoid(gains * margins + cut)
         derivatives = [weights @ ((now - wanted) * margins), weights @ (now * (1 - now) * margins.square())]
-        slopes, curvatures = team.sum(torch.stack(derivatives))
+        slopes, curvatures = ranks.sum(torch.stack(derivatives))
         gains = (gains - slopes / (curvatures + 1e-12)).clamp(gains / 2, gains * 2)
     return gains

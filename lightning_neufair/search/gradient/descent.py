@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lightning_neufair.evaluation.evaluator import Evaluator, NotDifferentiable, gradient
+from lightning_neufair.forward.evaluator import Evaluator
+from lightning_neufair.forward.masked import NotDifferentiable, gradient
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.gradient.state import SearchState
 
@@ -27,7 +28,9 @@ def rate_for(weight: Tensor, rate: float) -> float:
 
 def unit_rates(evaluator: Evaluator, rate: float) -> Tensor:
     rates = torch.tensor([rate_for(weight, rate) for weight in evaluator.weights], dtype=torch.float32)
-    return rates.repeat_interleave(torch.tensor([site.units for site in evaluator.layout.sites])).to(evaluator.device)
+    return rates.repeat_interleave(
+        torch.tensor([masked_layer.units for masked_layer in evaluator.layout.masked_layers])
+    ).to(evaluator.device)
 
 
 class _AugmentedLagrangian:
@@ -58,7 +61,7 @@ def descend(
     `project` is called after each step, with the share of the steps done. Without `answers`, the edits are only
     the start of another search: none is recorded, and the rate does not fall.
     """
-    output, team = state.problem.output, state.evaluator.team
+    output, ranks = state.problem.output, state.evaluator.ranks
     correction = torch.zeros(2, dtype=torch.float32, device=state.evaluator.device)
     free = correction.new_tensor([output.can_scale, output.can_shift])
     point, rates = [*parameters, correction], [*rates, CORRECTION_RATE]
@@ -82,7 +85,7 @@ def descend(
             leaves = [each.detach().requires_grad_() for each in point]
             sums = state.estimate(state.evaluator.margins(edit_at(leaves))[:, None])
             loss = state.objective.loss(sums, lagrangian)
-            slopes = [team.sum(each).nan_to_num(0, 0, 0) for each in gradient(loss.sum(), leaves)]
+            slopes = [ranks.sum(each).nan_to_num(0, 0, 0) for each in gradient(loss.sum(), leaves)]
         if not step and not any(each.any() for each in slopes[:-1]):
             raise NotDifferentiable
         schedule = min(1, (step + 1) / WARMUP_STEPS, 1.5 * (1 - step / steps) if answers else 1)

@@ -116,15 +116,15 @@ def _anneal(state: SearchState, current: Edit, allowed: range, steps: int, hot: 
 
 def _evaluate(state: SearchState, current: Tensor, masks: np.ndarray, stiffness: float) -> tuple[list[Edit], Tensor]:
     """Run each mask on the sample. Return it with its best gain and shift, and its loss there."""
-    output, team, scales = state.problem.output, state.evaluator.team, torch.from_numpy(masks)
+    output, ranks, scales = state.problem.output, state.evaluator.ranks, torch.from_numpy(masks)
     margins = finite(torch.stack([state.evaluator.margins(Edit(each)) for each in scales], dim=1))
     # Dropping units shrinks and moves the margins. First match the current ones, near the threshold.
     weights = state.rows.weights / (1 + (current / (REACH * state.spread)) ** 4)
-    weights /= team.sum(weights.sum())
+    weights /= ranks.sum(weights.sum())
     gains = torch.ones_like(margins[0])
     if output.can_scale:
         gains = state.objective.spread(state.rows, current) / state.objective.spread(state.rows, margins)
-    shifts = team.sum(weights @ (current[:, None] / gains - margins)) * output.can_shift
+    shifts = ranks.sum(weights @ (current[:, None] / gains - margins)) * output.can_shift
     if output.can_scale:
         gains = gains * fitted_gains(
             state.problem, gains * (margins + shifts), state.rows.margins, state.rows.weights, 1

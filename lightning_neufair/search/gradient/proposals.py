@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_neufair.evaluation.evaluator import NotDifferentiable, gradient
+from lightning_neufair.forward.masked import NotDifferentiable, gradient
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.gradient.state import SearchState
 from lightning_neufair.search.objective import finite, quadratic_penalty
@@ -24,9 +24,9 @@ class QuadraticModel:
     """The Gauss-Newton model of the loss around one mask, with the output's gain and shift at their best for each."""
 
     def __init__(self, state: SearchState, edit: Edit, stiffness: float) -> None:
-        team, output = state.evaluator.team, state.problem.output
-        margins, jacobian = state.evaluator.jacobian(edit.scales)
-        if not any(team.gather(bool(jacobian.any()))):
+        ranks, output = state.evaluator.ranks, state.problem.output
+        margins, jacobian = state.evaluator.jacobian(edit.scales, state.evaluator.task.margins)
+        if not any(ranks.gather(bool(jacobian.any()))):
             raise NotDifferentiable
         self.origin = edit.scales.numpy()
         self.margins = edit.gain * (finite(margins) + edit.shift)
@@ -38,15 +38,15 @@ class QuadraticModel:
 
         self.units = np.arange(len(self.origin))
         if len(self.units) > MOST_UNITS:
-            slopes = team.sum(by_margin @ jacobian)
-            curvature = team.sum(by_row @ jacobian.square()) + slopes[:-1].square().sum(dim=0)
+            slopes = ranks.sum(by_margin @ jacobian)
+            curvature = ranks.sum(by_row @ jacobian.square()) + slopes[:-1].square().sum(dim=0)
             promise = slopes[-1].abs() / (curvature.sqrt() + 1e-12)
             chosen = promise.topk(MOST_UNITS).indices.sort().values
             self.units, jacobian = chosen.numpy(force=True), jacobian[:, chosen]
         correction = torch.stack([self.margins * output.can_scale, torch.full_like(margins, output.can_shift)], dim=1)
         jacobian = torch.cat([jacobian, correction], dim=1)
-        slopes = team.sum(by_margin @ jacobian)
-        hessian = team.sum((jacobian * by_row[:, None]).T @ jacobian) + slopes[:-1].T @ slopes[:-1]
+        slopes = ranks.sum(by_margin @ jacobian)
+        hessian = ranks.sum((jacobian * by_row[:, None]).T @ jacobian) + slopes[:-1].T @ slopes[:-1]
         # With the gradient as a last row and column, one Schur complement takes the correction out of both.
         both = torch.cat([hessian, slopes[-1:]]).cpu().double()
         others = [*range(len(self.units)), -1]

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from lightning_neufair.masking.edit import Edit
@@ -24,11 +25,13 @@ class SearchState:
         self.stiffness = STIFFNESS * p
         self.evaluator, self.rows = problem.evaluator, objective.rows
         self._kept: Tensor | slice = slice(None)
-        wanted = min(max(SAMPLE_WORK / self.evaluator.layout.load.multiply_adds, SAMPLE_ROWS[0]), SAMPLE_ROWS[1])
+        wanted = min(max(SAMPLE_WORK / self.evaluator.layout.cost.multiply_adds, SAMPLE_ROWS[0]), SAMPLE_ROWS[1])
         if objective.size > 1.25 * wanted:
-            chances = _chances(objective.importance(), wanted / self.evaluator.team.size)
+            chances = _chances(objective.importance(), wanted / self.evaluator.ranks.size)
             by_margin = self.rows.margins.argsort(stable=True)
-            order = by_margin[self.evaluator.cells.to(by_margin.device)[by_margin].argsort(stable=True)]
+            order = by_margin[
+                torch.from_numpy(self.evaluator.targets.cells).to(by_margin.device)[by_margin].argsort(stable=True)
+            ]
             self.evaluator, self._kept, weights = self.evaluator.sample(chances, order)
             self.rows = self.rows.take(self._kept, weights)
         self.spread = float(objective.spread(objective.rows, objective.rows.margins))
@@ -46,7 +49,7 @@ class SearchState:
         margins = everyone.margins(edit)
         self._move_to(margins, self.objective.exact_statistics(margins))
         if allowed and (loss := self.loss(self.stiffness)) < self._best_loss:
-            counts = everyone.team.sum_counts(everyone.local_counts(margins))
+            counts = everyone.ranks.sum_counts(everyone.local_counts(margins))
             if self.problem.is_improved_by(counts) and self.problem.keeps_scores(margins.numpy(force=True)):
                 self._best_loss = loss
                 self.result.add(edit, float(self.problem.criteria.gap(counts)))

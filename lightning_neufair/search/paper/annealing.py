@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from lightning_neufair.checks import check_number
 from lightning_neufair.search.base import Problem, SearchResult
 from lightning_neufair.search.paper.base import BoundedSearch
+from lightning_neufair.support.checks import check_number
+from lightning_neufair.support.errors import InputError
 
 if TYPE_CHECKING:
     from lightning_neufair.search.paper.walk import Walk
@@ -32,13 +33,13 @@ class RandomWalk(BoundedSearch):
 
     def run(self, problem: Problem) -> SearchResult:
         # Imported here so that the default search never waits for numba.
-        from lightning_neufair.evaluation.incremental import fastest_counter
+        from lightning_neufair.forward.dense.incremental import fastest_counter
         from lightning_neufair.search.paper.cost import CostFunction
         from lightning_neufair.search.paper.walk import Walk
 
         allowed = self.allowed(problem.evaluator.units)
         if len(allowed) < 2:
-            raise ValueError(
+            raise InputError(
                 f"Single flips cannot move while exactly {allowed[0]} units must be dropped. "
                 "Set min_dropped below max_dropped and the number of units, or use Exhaustive."
             )

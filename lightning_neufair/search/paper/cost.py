@@ -44,7 +44,7 @@ class CostFunction:
         self.result = SearchResult(problem, time_limit)
         self.penalty = p * problem.gap
         self._problem = problem
-        self._sum_over_ranks = problem.evaluator.team.sum_counts
+        self._sum_over_ranks = problem.evaluator.ranks.sum_counts
         self._strata = np.array(problem.criteria.strata)
         self._limits = np.array([(SCORES[each.score], each.low, each.high) for each in problem.constraints])
         widest_error = math.sqrt(np.nansum(-np.sort(-problem.rate_variances)[:, :2], axis=1).max())

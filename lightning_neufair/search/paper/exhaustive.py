@@ -9,10 +9,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from lightning_neufair.evaluation.counter import MaskCounter
-from lightning_neufair.progress import progress
+from lightning_neufair.forward.counter import MaskCounter
 from lightning_neufair.search.base import Problem, SearchResult
 from lightning_neufair.search.paper.base import BoundedSearch, PaperSearch
+from lightning_neufair.support.errors import InputError
+from lightning_neufair.support.progress import progress
 
 BLOCK = 2**15
 MULTIPLY_ADDS_A_SECOND = 1e10
@@ -35,7 +36,7 @@ class Exhaustive(BoundedSearch):
 
     def run(self, problem: Problem) -> SearchResult:
         # Imported here so that the default search never waits for numba.
-        from lightning_neufair.evaluation.incremental import fastest_counter
+        from lightning_neufair.forward.dense.incremental import fastest_counter
 
         with fastest_counter(problem.evaluator) as counter:
             return self._enumerate(problem, counter)
@@ -45,16 +46,16 @@ class Exhaustive(BoundedSearch):
 
         evaluator = problem.evaluator
         allowed = self.allowed(evaluator.units)
-        earlier = evaluator.units - evaluator.layout.sites[-1].units
-        # A mask is a head, in the earlier sites, and a subset of the last site, which is cheap to vary.
+        earlier = evaluator.units - evaluator.layout.masked_layers[-1].units
+        # A mask is a head, in the earlier masked layers, and a subset of the last masked layer, which is cheap to vary.
         head_sizes = range(max(0, allowed[0] - (evaluator.units - earlier)), min(allowed[-1], earlier) + 1)
         masks, num_heads = _count(evaluator.units, allowed), _count(earlier, head_sizes)
-        work = max(evaluator.team.gather(num_heads * counter.work_per_mask + masks * counter.work_per_subset))
+        work = max(evaluator.ranks.gather(num_heads * counter.work_per_mask + masks * counter.work_per_subset))
         self._refuse_if_too_large(masks, work / MULTIPLY_ADDS_A_SECOND, evaluator.units, allowed)
 
         cost_function = CostFunction(problem, self.p, None)
         heads = (head for size in head_sizes for head in combinations(range(earlier), size))
-        for head in progress(heads, "Enumerating", evaluator.team, num_heads):
+        for head in progress(heads, "Enumerating", evaluator.ranks, num_heads):
             counter.reset(head)
             for size in range(max(0, allowed[0] - len(head)), allowed[-1] - len(head) + 1):
                 for subsets in _subsets(earlier, evaluator.units, size):
@@ -69,7 +70,7 @@ class Exhaustive(BoundedSearch):
         if seconds > limit or masks > (self.steps or masks):
             size = f"{masks:,} masks, about {seconds:.3g} s of work" if masks < 1e18 else "more than 10^18 masks"
             budget = f"{limit:g} s" if seconds > limit else f"{self.steps:,} steps"
-            raise ValueError(
+            raise InputError(
                 f"Dropping {allowed[0]} to {allowed[-1]} of {units} units gives {size}, which the exhaustive search "
                 f"cannot finish in {budget}. Lower max_dropped, search fewer layers, or use `sa` or `guided`."
             )
@@ -89,7 +90,7 @@ class SingleNeuron(PaperSearch):
     name: ClassVar[str] = "single"
 
     def run(self, problem: Problem) -> SearchResult:
-        from lightning_neufair.evaluation.incremental import fastest_counter
+        from lightning_neufair.forward.dense.incremental import fastest_counter
         from lightning_neufair.search.paper.cost import CostFunction
 
         units = problem.evaluator.units

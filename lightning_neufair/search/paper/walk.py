@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 
-from lightning_neufair.evaluation.counter import MaskCounter
+from lightning_neufair.forward.counter import MaskCounter
 from lightning_neufair.search.base import Problem
 from lightning_neufair.search.paper.cost import CostFunction
 

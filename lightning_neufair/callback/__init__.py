@@ -1,0 +1,1 @@
+"""Lightning's life cycle: the callback, its loaders, its checkpoints and its ranks."""

@@ -1,1 +1,0 @@
-"""From a table in a file to tensors."""

@@ -1,1 +1,0 @@
-"""What the callback needs from a Trainer: its loaders, its weights and its processes."""

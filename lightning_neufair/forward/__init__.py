@@ -1,0 +1,1 @@
+"""The model's outputs under an edit, computed as cheaply as is exact."""

@@ -1,0 +1,91 @@
+"""The options of a repair, checked before any work starts."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torch import nn
+
+from lightning_neufair.inference.columns import group_key
+from lightning_neufair.inference.modes import uncompiled
+from lightning_neufair.inference.scorer import Precision, Scorer
+from lightning_neufair.inference.tasks import BinaryTask
+from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.search.base import Search
+from lightning_neufair.search.gradient.dropping import GuidedAnnealing
+from lightning_neufair.support.checks import check_number, suggest
+from lightning_neufair.support.errors import InputError, InputTypeError
+
+
+@dataclass(kw_only=True)
+class RepairOptions:
+    """The one place for the defaults. See `repair_model` for the meaning of each."""
+
+    step: Callable[..., Any] | None = None
+    search: Search | None = None
+    metric: str = Criteria.metric
+    favorable: int = Criteria.favorable
+    hold: str | Sequence[str] | None = None
+    target_gap: float | None = None
+    groups: Sequence[Any] | None = None
+    layers: str | Sequence[str] | None = None
+    scores: str | None = None
+    threshold: float = BinaryTask.threshold
+    memory_gb: float = 2.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.step is not None and not callable(self.step):
+            raise InputTypeError(
+                f"step must be a function (model, batch) -> (scores, labels, groups), not {self.step!r}."
+            )
+        if self.search is not None and not isinstance(self.search, Search):
+            raise InputTypeError(f"search must be a search object, such as SimulatedAnnealing(), not {self.search!r}.")
+        check_number("memory_gb", self.memory_gb, 0)
+        check_number("seed", self.seed, 0, 2**63 - 1, whole=True)
+        if self.target_gap is not None:
+            check_number("target_gap (a fraction: 0.03 is three points)", self.target_gap, 0, 1)
+            self.target_gap = float(self.target_gap)
+        self.seed = int(self.seed)
+        self.groups = None if self.groups is None else _checked_groups(self.groups)
+        self.layers = None if self.layers is None else _checked_layers(self.layers)
+        self.chosen_search = GuidedAnnealing() if self.search is None else self.search
+        self.asked_hold = None if self.hold is None else _checked_hold(self.hold)
+        hold = self.chosen_search.default_hold if self.asked_hold is None else self.asked_hold
+        self.criteria = Criteria(self.metric, self.favorable, hold)
+        self.task = BinaryTask(self.scores, self.threshold)
+        self.memory = self.memory_gb * 2**30
+
+    def scorer(self, model: nn.Module, precision: Precision = nullcontext) -> Scorer:
+        return Scorer(uncompiled(model), self.step, self.task, precision)
+
+
+def check_keywords(names: Iterable[str]) -> None:
+    """Give a mistaken keyword its remedy, which Python's own error would not."""
+    known = [field.name for field in fields(RepairOptions)]
+    for name in set(names).difference(known):
+        if name in GuidedAnnealing.__dataclass_fields__:
+            raise InputTypeError(f"{name} is a setting of the search: pass search=GuidedAnnealing({name}=...).")
+        raise InputTypeError(f"There is no keyword {name!r}. {suggest(name, known)}")
+
+
+def _checked_hold(hold: Any) -> tuple[str, ...]:
+    names = list(hold) if hasattr(hold, "__iter__") and not isinstance(hold, str) else [hold]
+    return tuple(dict.fromkeys(map(str, names)))
+
+
+def _checked_groups(groups: Any) -> list[Hashable]:
+    keys = [] if isinstance(groups, str) or not hasattr(groups, "__iter__") else [group_key(each) for each in groups]
+    if len(keys) < 2 or len(set(keys)) < len(keys):
+        raise InputError(f"groups must list two or more different group values to compare, not {groups!r}.")
+    return keys
+
+
+def _checked_layers(layers: Any) -> list[str]:
+    names = list(layers) if hasattr(layers, "__iter__") and not isinstance(layers, str) else [layers]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InputTypeError(
+            f"layers must hold names from model.named_modules(), or patterns like 'head.*', not {layers!r}."
+        )
+    return names

@@ -1,0 +1,1 @@
+"""What a repair found, and the records in which that is stored."""

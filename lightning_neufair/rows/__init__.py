@@ -1,1 +1,0 @@
-"""From a user's batches to logits, labels and groups."""

@@ -1,0 +1,87 @@
+"""Writing files so that a failure loses nothing, and reading them so that no code runs."""
+
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+import torch
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_neufair.support.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[IO[bytes]]:
+    """Yield a file beside `path` that takes its place only once the block has succeeded."""
+    system, target = fsspec.url_to_fs(os.fspath(path))
+    local = isinstance(system, LocalFileSystem)
+    if local:
+        target = os.path.realpath(target)  # A link stays a link.
+    staged = f"{target}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        with Path(staged).open("w+b") if local else system.open(staged, "wb") as file:
+            if local and Path(target).exists():
+                shutil.copymode(target, staged)
+            yield file
+            if local:
+                file.flush()
+                os.fsync(file.fileno())
+        if local:
+            Path(staged).replace(target)
+        else:
+            system.mv(staged, target)
+    except OSError as error:
+        raise OSError(
+            f"Could not write {path} ({error.strerror or error}). Any file that was there is unchanged. "
+            "Check that the folder exists, is writable and has room."
+        ) from error
+    finally:
+        with suppress(OSError):
+            system.rm_file(staged)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def save_tensors(contents: dict[str, Any], path: PathLike) -> None:
+    with replacing(path) as file:
+        try:
+            torch.save(contents, file)
+        except RuntimeError as error:  # How torch reports a full disk.
+            raise OSError(str(error.__context__ or error)) from error
+        if file.readable():  # Read it back while the old file is still there.
+            file.seek(0)
+            read_tensors(file, path)
+
+
+def load_tensors(path: PathLike) -> dict[str, Any]:
+    """Load a file of tensors and built-in values."""
+    system, source = fsspec.url_to_fs(os.fspath(path))
+    with system.open(source, "rb") as file:
+        return read_tensors(file, path)
+
+
+def read_tensors(file: IO[bytes], path: object) -> dict[str, Any]:
+    try:
+        contents = torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged file can fail in the unpickler with almost any type.
+        if culprit := re.search(r"GLOBAL (\S+)|but got <class '(.+?)'>", str(error)):
+            raise InputError(
+                f"{path} holds a Python object ({culprit[1] or culprit[2]}), and loading it could run code. "
+                "Save only tensors and built-in values, or allow a class that you trust with "
+                "torch.serialization.add_safe_globals."
+            ) from error
+        raise InputError(f"{path} is truncated, or was not written by torch. Restore it from a copy.") from error
+    if not isinstance(contents, dict):
+        raise InputError(f"{path} holds a {type(contents).__name__}, not a checkpoint or a mask. Check the path.")
+    return contents

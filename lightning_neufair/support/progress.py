@@ -1,0 +1,15 @@
+"""The progress bar for long work."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from tqdm.auto import tqdm
+
+from lightning_neufair.support.process_group import ProcessGroup
+
+T = TypeVar("T")
+
+
+def progress(items: Iterable[T], title: str, ranks: ProcessGroup, total: int | None) -> Iterable[T]:
+    """Show a bar on the first rank's terminal once the work has taken a second."""
+    return tqdm(iter(items), title, total=total, delay=1, leave=False, disable=True if ranks.rank else None)

@@ -1,0 +1,1 @@
+"""The table's network and its training."""

@@ -1,1 +1,0 @@
-"""The classifier that the scripts train, and the moment regulariser."""
