@@ -18,7 +18,8 @@ def with_temperature(problem: Problem, edit: Edit) -> Edit:
     counted = torch.from_numpy(evaluator.targets.counted).to(evaluator.device).float()
     margins, original = evaluator.margins(edit), torch.from_numpy(problem.margins).to(evaluator.device)
     gain = fitted_gains(problem, finite(margins)[:, None], original, counted, NEWTON_STEPS)
-    return edit._replace(gain=edit.gain * float(gain))
+    # Rounded, so that the order of the sums, which differs with the batches and the ranks, leaves no trace.
+    return edit._replace(gain=edit.gain * float(f"{float(gain):.3g}"))
 
 
 def fitted_gains(problem: Problem, margins: Tensor, original: Tensor, weights: Tensor, steps: int) -> Tensor:
