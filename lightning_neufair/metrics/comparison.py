@@ -33,16 +33,13 @@ class Metrics:
     def __init__(
         self, counts: np.ndarray, groups: list[Hashable], criteria: Criteria, quality: ScoreQuality | None = None
     ) -> None:
-        def gap_of(chosen: Criteria) -> float:
-            return float(chosen.gap(counts)) if chosen.is_defined(counts) else np.nan
-
         def favoured(group: int, stratum: tuple[int, int]) -> float:
             return float(table.rate(counts if criteria.favorable else counts[:, :, ::-1], group, stratum))
 
         self.counts = counts
-        self.gaps = {metric: gap_of(Criteria(metric, criteria.favorable)) for metric in METRICS}
+        self.gaps = {metric: Criteria(metric, criteria.favorable).gap_or_nan(counts) for metric in METRICS}
         self.gap = self.gaps[criteria.metric]
-        self.fpr_gap, self.tpr_gap = (gap_of(Criteria("equal_opportunity", label)) for label in (0, 1))
+        self.fpr_gap, self.tpr_gap = (Criteria("equal_opportunity", label).gap_or_nan(counts) for label in (0, 1))
         self.f1, self.accuracy, self.balanced_accuracy, self.precision, self.recall, self.selection_rate = (
             float(table.score(counts, kind)) for kind in SCORES.values()
         )

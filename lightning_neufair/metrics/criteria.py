@@ -74,6 +74,10 @@ class Criteria:
         kept[:-1][small.T > 0] = 0
         return kept if self.is_defined(kept) else counts
 
+    def gap_or_nan(self, counts: np.ndarray) -> float:
+        """One group alone has no gap, which is not a gap of zero."""
+        return float(self.gap(counts)) if self.is_defined(counts) else np.nan
+
     @np.errstate(invalid="ignore")
     def gap(self, counts: np.ndarray) -> Any:
         return table.gap(counts, self.strata)

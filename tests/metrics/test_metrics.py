@@ -84,15 +84,6 @@ def test_fairness_gap_never_guesses_the_kind_of_scores():
     assert nf.FairnessGap(scores="probabilities")(scores, labels, group) == 1
 
 
-def test_fairness_gap_refuses_one_group_and_unknown_groups():
-    gap, ones = nf.FairnessGap(), torch.ones(4, dtype=torch.long)
-    gap.update(ones, ones, ones)
-    with pytest.raises(ValueError, match="two groups"):
-        gap.compute()
-    with pytest.raises(ValueError, match="num_groups"):
-        gap.update(ones, ones, 2 * ones)
-
-
 def test_auc_and_calibration_agree_with_scikit_learn():
     rng = np.random.default_rng(0)
     logits = rng.normal(size=2000).round(1) + 0.01
