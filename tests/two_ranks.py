@@ -4,6 +4,7 @@ import sys
 
 import lightning as L
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_neufair as nf
@@ -57,6 +58,9 @@ def main(strategy, case):
     trainer.test(model, loader(TEST), verbose=False)
     if trainer.is_global_zero:
         torch.save((model.state_dict(), callback.result.to_record()), "main.pt")
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -14,14 +14,17 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_neufair.callback import loaders, processes, weights
-from lightning_neufair.inference.batches import Batches
+from lightning_neufair.callback.preflight import Preflight
+from lightning_neufair.callback.recording import Recording
+from lightning_neufair.callback.weights import Inherited
 from lightning_neufair.inference.modes import evaluating
+from lightning_neufair.inference.sampling import each_row_once
 from lightning_neufair.inference.scorer import Scorer
 from lightning_neufair.masking.mask import fingerprint, last_applied
 from lightning_neufair.repair.comparing import with_holdout
 from lightning_neufair.repair.options import RepairOptions, check_keywords
-from lightning_neufair.repair.repair import Repair, check_batch
-from lightning_neufair.repair.result import RepairResult, result_in
+from lightning_neufair.repair.repair import Repair
+from lightning_neufair.repair.result import RepairResult, load_result, result_in
 from lightning_neufair.report.data import logged_metrics
 from lightning_neufair.report.text import summary
 from lightning_neufair.results.checkpoint import KEY, UNAVERAGED, UNAVERAGED_ORIGINAL
@@ -72,7 +75,13 @@ class NeuFairRepair(Callback):
         self.val_dataloader, self.test_dataloader = val_dataloader, test_dataloader
         self.mixed_precision, self.report = mixed_precision, report
         self._store = processes.ResultStore()
-        self._test: tuple[int, Batches] | None = None
+        self._preflight: Preflight | None = None
+        self._test: tuple[loaders.Loader, Recording | None] | None = None
+        self._inherited: Inherited | None = None
+        self._resumed_files: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_preflight": None, "_test": None}  # These hold the Trainer, and open files.
 
     @property
     def result(self) -> RepairResult | None:
@@ -92,6 +101,8 @@ class NeuFairRepair(Callback):
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         loaded = result_in(checkpoint, trainer.ckpt_path)
+        states = [state for state in checkpoint.get("callbacks", {}).values() if isinstance(state, dict)]
+        self._resumed_files = [state.get("best_model_path") for state in states]
         if loaded and not (self.result and self.result.mask == loaded.mask):
             self._store.put(loaded, trainer)
         if trainer.state.fn == "fit" and UNAVERAGED_ORIGINAL in checkpoint and loaders.averaged_copies(trainer):
@@ -107,22 +118,58 @@ class NeuFairRepair(Callback):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A ModelCheckpoint may come from another fit, as with folds, and a resumed one from another folder.
+        resumes = trainer.ckpt_path and Inherited.of(trainer.checkpoint_callback).path in self._resumed_files
+        goes_on = self.result and fingerprint(pl_module) in (self.result.mask.original, self.result.mask.repaired)
+        self._inherited, self._preflight = weights.inherited_best(trainer, bool(resumes or goes_on)), None
         # Training would regrow the zeroed weights, so it resumes from the original ones.
         self._undo_earlier_repair(trainer, pl_module)
         self._store.put(None, trainer)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Try one batch now, so that a mistake does not wait until the end of training."""
+        """Try one batch and one checkpoint now, so that a mistake does not wait until the end of training."""
         if self.stage == "fit":
             with self._as_in_validation(trainer, pl_module):
-                weights.check_loadable(trainer)
-                data = loaders.validation_loader(trainer, self.val_dataloader)
-                first = Batches.collect(
-                    loaders.collect(trainer, data._replace(limit=1), self.options.memory), 0, "data"
-                )
-                check_batch(self._scorer(trainer, pl_module), first[0], self.options)
+                preflight = self._watching(trainer, pl_module)
+                if not (preflight.is_stream or preflight.layers):  # Reading a stream could take its rows away.
+                    preflight.check_model(loaders.transferred(trainer, preflight.loader))
+                preflight.check_checkpoints()
                 self._extra_loader(trainer)
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if self._preflight and self._preflight.weights:
+            self._preflight.weights.after_training_step()
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        self.on_train_epoch_end(trainer, pl_module)
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._preflight:
+            self._preflight.check_weights()
+
+    @override
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if trainer.state.fn != self.stage:
+            return
+        preflight = self._watching(trainer, pl_module)
+        preflight.record(batch, dataloader_idx)
+        if dataloader_idx == preflight.loader.position and batch_idx == 0:
+            if not preflight.layers:
+                with evaluating(pl_module):
+                    preflight.check_model([batch])
+            if preflight.weights and not trainer.sanity_checking:
+                preflight.weights.before_first_batch()
+
+    @override
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if self._preflight and self._preflight.weights:
+            self._preflight.weights.after_first_batch()
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -141,44 +188,58 @@ class NeuFairRepair(Callback):
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._preflight:
+            self._preflight.end_validation()
         if trainer.state.fn == self.stage == "validate":
             self._repair(trainer, pl_module)
             self._publish(trainer)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_validation_batch_end(trainer, pl_module)  # Takes its hooks off.
+        self._preflight = None
         if trainer.state.fn == self.stage and self.result is None and trainer.is_global_zero:
             log.warning("The model is not repaired: the run stopped before NeuFairRepair had finished.")
 
     @override
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._holds_repair(trainer, pl_module)
-
-    @override
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._test = None
-        if not self._holds_repair(trainer, pl_module):
-            return
-        loader = loaders.choose(trainer.test_dataloaders, self.test_dataloader, "test_dataloader")
-        self._test = loader.position, Batches(self.options.memory)
-        self._test[1].padding = loaders.padding_of(loader.batches)
+    def on_predict_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if batch_idx == dataloader_idx == 0:  # By now, any callback that swaps weights has done so.
+            self._holds_repair(trainer, pl_module)
 
     @override
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._test and self._test[0] == dataloader_idx:
-            self._test[1].append(batch)
+        if batch_idx == dataloader_idx == 0:
+            self._start_test(trainer, pl_module)
+        if self._test and self._test[1]:
+            self._test[1].add(batch, dataloader_idx)
+
+    def _start_test(self, trainer: Trainer, module: LightningModule) -> None:
+        self._test = None
+        if self._holds_repair(trainer, module):
+            loader = loaders.choose(trainer.test_dataloaders, self.test_dataloader, "test_dataloader")
+            loader = loader._replace(limit=trainer.num_test_batches[loader.position])
+            with evaluating(module):
+                distinct = each_row_once(
+                    loader.batches, processes.process_group_of(trainer), loaders.batch_limit(loader)
+                )
+            # A loader that repeats rows is read again afterwards, without the repeats.
+            self._test = loader, Recording(loader, self.options.memory) if distinct is loader.batches else None
 
     @override
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not (self._test and self.result):
             return
-        batches, ranks, self._test = self._test[1], processes.process_group_of(trainer), None
+        (loader, recording), ranks, self._test = self._test, processes.process_group_of(trainer), None
         try:
-            with ranks.failing_together():
-                scorer, groups = self._scorer(trainer, pl_module), self.result.setup.groups
-                result = with_holdout(self.result, scorer, batches, groups, ranks)
+            with ranks.failing_together(), evaluating(pl_module):
+                batches = recording.batches if recording else loaders.collect(trainer, loader, self.options)
+                result = with_holdout(
+                    self.result, self._scorer(trainer, pl_module), batches, self.result.setup.groups, ranks
+                )
         except Exception as error:
             warnings.warn(f"NeuFairRepair has no held-out figures, as the test rows gave {error!r}", stacklevel=1)
             return
@@ -187,12 +248,18 @@ class NeuFairRepair(Callback):
         pl_module.log_dict(held_out, reduce_fx="max", sync_dist=True)  # Every rank has the same values.
         self._show(trainer, result)
 
+    def _watching(self, trainer: Trainer, module: LightningModule) -> Preflight:
+        if self._preflight is None:
+            loader = loaders.validation_loader(trainer, self.val_dataloader)
+            self._preflight = Preflight(trainer, loader, self._scorer(trainer, module), self.options)
+        return self._preflight
+
     def _holds_repair(self, trainer: Trainer, module: LightningModule) -> bool:
         """Whether the module has the weights that a repair left. If not, warn."""
         digest = fingerprint(module)
         if not (self.result and self.result.mask.repaired == digest) and trainer.ckpt_path:
-            with suppress(ValueError, OSError):
-                self._store.put(weights.result_of(trainer) or self.result, trainer)
+            with suppress(InputError, OSError):  # Lightning shows a weights-only checkpoint to no callback.
+                self._store.put(load_result(trainer.ckpt_path), trainer)
         if self.result and self.result.mask.repaired == digest:
             return True
         warnings.warn(
@@ -204,11 +271,16 @@ class NeuFairRepair(Callback):
 
     def _repair(self, trainer: Trainer, module: LightningModule) -> None:
         with self._as_in_validation(trainer, module) as ranks, weights.restored_on_failure(module):
+            preflight, self._preflight = self._preflight, None
+            if preflight:
+                preflight.check_weights(at_end=True)
             self._undo_earlier_repair(trainer, module)
-            source = weights.Source(trainer, self.weights == "best", ranks)
+            source = weights.Source(trainer, self.weights == "best", ranks, self._inherited)
             source.load()
-            collect = partial(loaders.collect, trainer, budget=self.options.memory)
-            data = collect(loaders.validation_loader(trainer, self.val_dataloader))
+            collect = partial(loaders.collect, trainer, options=self.options)
+            data = (preflight and preflight.recorded) or collect(
+                loaders.validation_loader(trainer, self.val_dataloader)
+            )
             extra_data = collect(extra) if (extra := self._extra_loader(trainer)) else None
             holdout = None if self.holdout is None else collect(loaders.Loader(self.holdout))
             repair = Repair(self._scorer(trainer, module), data, extra_data, holdout, self.options, ranks)
@@ -229,7 +301,8 @@ class NeuFairRepair(Callback):
         if result.repaired:
             path = result.setup.checkpoint
             where += f" The module and {path} hold" if path else " Only the module in memory holds"
-            where += " the repaired weights; any other checkpoint is unrepaired."
+            links = "".join(f" So does {link}, a link to that file." for link in weights.links_to(trainer, path or ""))
+            where += f" the repaired weights.{links} The remaining checkpoints are unrepaired."
         self._show(trainer, result, where)
 
     def _show(self, trainer: Trainer, result: RepairResult, heading: str = "") -> None:

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
-from torch.utils.data import DistributedSampler
-
-from lightning_neufair.inference.batches import Batches, Padding, has_length
+from lightning_neufair.callback.processes import process_group_of
+from lightning_neufair.inference.batches import Batches, has_length
+from lightning_neufair.inference.modes import seed_generators
+from lightning_neufair.inference.sampling import each_row_once
+from lightning_neufair.repair.options import RepairOptions
 from lightning_neufair.support.checks import listing
 from lightning_neufair.support.errors import InputError
 
@@ -85,30 +87,32 @@ def training_loader(trainer: Any) -> Loader:
     return choose(loaders, None, "extra_data")
 
 
-def padding_of(loader: Any) -> Padding | None:
-    """Describe the item, if any, that a distributed sampler repeats at this rank's end to even out the shards."""
-    batcher = getattr(loader, "batch_sampler", None)
-    for sampler in (getattr(loader, "sampler", None), getattr(batcher, "sampler", None)):
-        if isinstance(sampler, DistributedSampler):
-            size = getattr(batcher, "batch_size", 1)
-            padded = len(sampler) > len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-            return Padding(*divmod(len(sampler) - 1, size)) if padded else None
-    return None
+def batch_limit(loader: Loader) -> int | None:
+    return None if loader.limit == float("inf") else int(loader.limit)
 
 
-def collect(trainer: Any, loader: Loader, budget: float) -> Batches:
-    """Read a loader once, through the precision plugin and the batch-transfer hooks."""
-
-    def transferred(batch: Any) -> Any:
+def transferred(trainer: Any, loader: Loader) -> Iterator[Any]:
+    """The loader's batches, through the precision plugin and the batch-transfer hooks."""
+    for batch in islice(loader.batches, batch_limit(loader)):
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader.position)
-        return trainer.strategy.batch_to_device(batch, dataloader_idx=loader.position)
+        yield trainer.strategy.batch_to_device(batch, dataloader_idx=loader.position)
 
-    limit = None if loader.limit == float("inf") else int(loader.limit)
-    batches = Batches(budget)
-    batches.extend(map(transferred, islice(loader.batches, limit)), endless=not (limit or has_length(loader.batches)))
-    batches.padding = padding_of(loader.batches)
+
+def collect(trainer: Any, loader: Loader, options: RepairOptions) -> Batches:
+    """Read each of a loader's rows once. Call it inside `evaluating`, since it seeds the random generators."""
+    ranks, limit, batches = process_group_of(trainer), batch_limit(loader), Batches(options.memory)
+    seed_generators(options.seed + ranks.rank)
+    if (distinct := each_row_once(loader.batches, ranks, limit)) is not loader.batches:
+        loader = Loader(distinct, loader.position)
+    batches.extend(transferred(trainer, loader), endless=not (limit or has_length(loader.batches)))
     return batches
+
+
+def dump_checkpoint(trainer: Any) -> dict[str, Any]:
+    """What a checkpoint would hold now."""
+    weights_only = getattr(trainer.checkpoint_callback, "save_weights_only", False) or trainer.state.fn != "fit"
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only)
 
 
 def averaged_copies(trainer: Any) -> list[Any]:

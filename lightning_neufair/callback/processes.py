@@ -5,9 +5,11 @@ import shutil
 import tempfile
 import uuid
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from lightning_neufair.repair.result import RepairResult
@@ -58,7 +60,10 @@ class ResultStore:
         path = self._folder / "result.pt"
         if not self._written and path.exists():
             record = load_tensors(path)
-            self._result = RepairResult.from_record(record, path) if record else None
+            self._result = None
+            if record:
+                hashes = record["hashes"] if record["hashes"] is None else record["hashes"].numpy()
+                self._result = replace(RepairResult.from_record(record["result"], path), searched_hashes=hashes)
             if os.getpid() == self._owner:
                 path.unlink()
         return self._result
@@ -69,7 +74,8 @@ class ResultStore:
         self._written = is_spawned(trainer)
         if self._written and trainer.local_rank == 0:
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            save_tensors(result.to_record() if result else {}, self._folder / "result.pt")
+            hashes = None if result is None or result.searched_hashes is None else torch.tensor(result.searched_hashes)
+            save_tensors({"result": result.to_record(), "hashes": hashes} if result else {}, self._folder / "result.pt")
 
 
 def _remove(folder: Path, owner: int) -> None:

@@ -12,7 +12,7 @@ from lightning_neufair.cli.config import TrainConfig
 from lightning_neufair.cli.overview import overview
 from lightning_neufair.cli.repairing import build_search, repair_and_write
 from lightning_neufair.repair.options import RepairOptions
-from lightning_neufair.repair.repair import check_batch
+from lightning_neufair.repair.repair import check_model
 from lightning_neufair.support.checks import suggest
 from lightning_neufair.support.errors import InputError, UserError
 from lightning_neufair.tabular.dataset import Dataset
@@ -37,7 +37,7 @@ def train(options: TrainConfig, folder: Path) -> None:
     if is_first_rank:
         print(overview(dataset), flush=True)
     untrained = Perceptron(dataset.schema.encoding.width, options.model.hidden).eval()
-    check_batch(repair_settings.scorer(untrained), dataset.batches(VALIDATION)[0], repair_settings)
+    check_model(repair_settings.scorer(untrained), dataset.batches(VALIDATION), repair_settings)
     regularizer, best_epoch = options.regularizer_keywords(), folder / runs.BEST_EPOCH_FILE
     try:
         trained = fit(dataset, options.model, options.optimizer, regularizer, options.trainer, options.seed, best_epoch)

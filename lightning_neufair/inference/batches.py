@@ -2,12 +2,13 @@
 
 import copy
 import pickle
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from dataclasses import is_dataclass
+from typing import IO, Any, Protocol, runtime_checkable
 
-import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
@@ -20,8 +21,18 @@ STREAM_ROWS = 2_000_000
 STREAM_BYTES = 8 * 2**30
 
 
+@runtime_checkable
+class _Array(Protocol):
+    """NumPy's, pandas' and their like."""
+
+    def __array__(self) -> Any: ...
+
+
 def copy_to(batch: Any, device: torch.device | str) -> Any:
-    """Copy a batch, so that a step which pops keys or edits tensors in place gets the same batch each time."""
+    """Copy a batch, so that a step which pops keys or edits arrays in place gets the same batch each time.
+
+    A loader may also refill one buffer for every batch.
+    """
     if isinstance(batch, Tensor):
         return batch.detach().to(device, copy=True)
     if type(batch) in (list, tuple):
@@ -30,19 +41,27 @@ def copy_to(batch: Any, device: torch.device | str) -> Any:
         return {key: copy_to(part, device) for key, part in batch.items()}
     if isinstance(batch, str | int | float):
         return batch
+    if isinstance(batch, _Array):
+        return copy.deepcopy(batch)
     if callable(getattr(batch, "to", None)):
         return copy.deepcopy(batch).to(device)
-    return apply_to_collection(batch, Tensor, copy_to, device, allow_frozen=True)
+    if isinstance(batch, Mapping | Sequence) or is_dataclass(batch):
+        return apply_to_collection(batch, (Tensor, _Array), copy_to, device, allow_frozen=True)
+    return copy.deepcopy(batch) if next(columns_of(batch), None) is not None else batch
 
 
-def _arrays(batch: Any) -> Iterator[Tensor | np.ndarray]:
-    if isinstance(batch, Tensor | np.ndarray):
+def columns_of(batch: Any) -> Iterator[Any]:
+    """The parts of a batch that may have an entry for each row: arrays, and lists of texts."""
+    if hasattr(batch, "__array__"):
+        if getattr(batch, "ndim", None):
+            yield batch
+    elif isinstance(batch, list | tuple) and batch and all(isinstance(part, str) for part in batch):
         yield batch
     elif isinstance(batch, Mapping | list | tuple):
         for part in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _arrays(part)
+            yield from columns_of(part)
     elif hasattr(batch, "__dict__"):
-        yield from (part for part in vars(batch).values() if isinstance(part, Tensor | np.ndarray))
+        yield from (part for part in vars(batch).values() if hasattr(part, "__array__") and getattr(part, "ndim", None))
 
 
 def has_length(data: Any) -> bool:
@@ -53,17 +72,6 @@ def has_length(data: Any) -> bool:
     return True
 
 
-class Padding(NamedTuple):
-    """A repeated item that ends a shard: its batch, and how many items come before it there."""
-
-    batch: int
-    position: int
-
-    def rows(self, batch_sizes: list[int]) -> int:
-        """Its number of rows, if its batch was read. An item may give several, as each token of a text does."""
-        return batch_sizes[-1] // (self.position + 1) if len(batch_sizes) == self.batch + 1 else 0
-
-
 class Batches:
     """Batches in memory up to `budget` bytes, and after that in a private temporary file."""
 
@@ -72,7 +80,6 @@ class Batches:
         self.bytes = 0
         self.rows = 0
         self.cut_short = False
-        self.padding: Padding | None = None
         self._kept: Any = []
         self._offsets: list[int] = []
         self._file: IO[bytes] | None = None
@@ -93,18 +100,23 @@ class Batches:
             raise InputError(f"{name} holds no batches. If it is an iterator that was already used, pass a new one.")
         return batches
 
+    @property
+    def is_full(self) -> bool:
+        """Whether a stream should be cut here."""
+        return len(self) >= STREAM_BATCHES or self.rows >= STREAM_ROWS or self.bytes >= STREAM_BYTES
+
     def extend(self, data: Iterable[Any], endless: bool) -> None:
         for batch in data:
-            if endless and (len(self) >= STREAM_BATCHES or self.rows >= STREAM_ROWS or self.bytes >= STREAM_BYTES):
+            if endless and self.is_full:
                 self.cut_short = True
                 break
             self.append(batch)
 
     def append(self, batch: Any) -> None:
         batch = copy_to(batch, "cpu")
-        arrays = [array for array in _arrays(batch) if array.ndim]
-        self.bytes += sum(array.nbytes for array in arrays)
-        self.rows += len(arrays[0]) if arrays else 0
+        columns = list(columns_of(batch))
+        self.bytes += sum(each.nbytes if hasattr(each, "nbytes") else sys.getsizeof(each) for each in columns)
+        self.rows += len(columns[0]) if columns else 0
         if self.bytes <= self.budget:
             self._kept.append(batch)
             return

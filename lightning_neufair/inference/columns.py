@@ -1,11 +1,14 @@
 """Reading the groups of a batch."""
 
 from collections.abc import Hashable, Iterable, Mapping
+from datetime import date
+from enum import Enum
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from lightning_neufair.inference.batches import columns_of
 from lightning_neufair.support.checks import listing
 from lightning_neufair.support.errors import InputError, InputTypeError
 
@@ -21,6 +24,19 @@ def read_group_indices(groups: Any, rows: int, num_groups: int) -> Tensor:
     if ((indices != groups.reshape(-1)) | (indices < 0) | (indices >= num_groups)).any():
         raise InputError(f"{wanted}, and these hold {listing(groups.unique().tolist())}. Renumber, or set num_groups.")
     return indices
+
+
+def check_aligned(values: Any) -> None:
+    """Refuse pandas columns whose indexes say that they are in different orders. Rows are paired by position."""
+    indexes = [each.index for each in columns_of(values) if hasattr(getattr(each, "index", None), "equals")]
+    for index in indexes[1:]:
+        if len(index) == len(indexes[0]) and not index.equals(indexes[0]):
+            renumbered = any(list(each) == list(range(len(each))) for each in (index, indexes[0]))
+            if not renumbered or set(index) == set(indexes[0]):
+                raise InputError(
+                    "A batch has pandas columns with different indexes, so their rows may not belong together. Align "
+                    "them, as in groups.loc[labels.index], or pass .to_numpy() if their positions are right."
+                )
 
 
 def _as_array(values: Any) -> np.ndarray:
@@ -61,8 +77,12 @@ def group_key(value: Any) -> Hashable:
         return int(value)
     if isinstance(value, str) and value.strip():
         return str(value)
+    if isinstance(value, Enum):
+        return value.name
+    if hasattr(value, "closed_right") or (isinstance(value, date) and value == value):  # A band of pd.cut, or not NaT.
+        return str(value)
     raise InputError(
-        f"A group value is missing or unusable ({value!r}); groups are integers, booleans or strings. Give such "
+        f"A group value is missing or unusable ({value!r}); groups are numbers, booleans, strings or bands. Give such "
         "rows a value of their own, and name the groups to compare with groups=."
     )
 

@@ -32,6 +32,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             f"torch's default device is {default}, and a repair does its counting on the CPU. Call "
             "torch.set_default_device(None) first; the model may stay where it is."
         )
+    _leave_inference_mode(model)
     modes = {module: module.training for module in model.modules()}
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
@@ -44,6 +45,23 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def _leave_inference_mode(model: nn.Module) -> None:
+    """Tensors that were made under inference mode can be neither edited nor differentiated, so each becomes a copy."""
+    with torch.inference_mode(False), torch.no_grad():
+        for tensor in (*model.parameters(), *model.buffers()):
+            if tensor.is_inference():
+                normal = tensor.clone()
+                is_parameter = isinstance(tensor, nn.Parameter)
+                torch.utils.swap_tensors(tensor, nn.Parameter(normal, tensor.requires_grad) if is_parameter else normal)
+
+
+def seed_generators(seed: int) -> None:
+    """Make a loader's own shuffling and augmentation repeatable. Call it inside `evaluating`, which undoes it."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
 
 
 @contextmanager

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_neufair.inference.batches import copy_to
+from lightning_neufair.inference.columns import GroupNumbering, check_aligned
 from lightning_neufair.inference.tasks import BinaryTask, score_tensor
 from lightning_neufair.support.errors import InputTypeError
 
@@ -54,11 +56,25 @@ class Scorer:
         batch = copy_to(batch, self.device)
         with self.precision(), around or nullcontext():
             output = self.step(self.model, batch)
-        if not isinstance(output, tuple | list) or len(output) != 3:
-            raise InputTypeError(
-                f"The step must return (scores, labels, groups), and returned a {type(output).__name__}."
-            )
-        return score_tensor(output[0]), output[1], output[2]
+            if not isinstance(output, tuple | list) or len(output) != 3:
+                raise InputTypeError(
+                    f"The step must return (scores, labels, groups), and returned a {type(output).__name__}."
+                )
+            scores, labels, groups = score_tensor(output[0]), output[1], output[2]
+            if scores.shape == (2,) and np.shape(labels) in ((), (1,), (1, 1)):
+                scores = scores[None]  # One row's two logits, after a squeeze.
+        return scores, labels, groups
+
+    def checked(self, batch: Any, numbering: GroupNumbering) -> tuple[Tensor, np.ndarray, np.ndarray, np.ndarray]:
+        """The scores as they came, then each row's margin, label and group number, checked and on the CPU."""
+        scores, labels, groups = self(batch)
+        check_aligned(batch)
+        check_aligned((labels, groups))
+        margins = self.task.checked_margins(scores)
+        rows = len(margins)
+        # Copies, since a step may return the same buffers each time.
+        copies = [each.numpy(force=True).copy() for each in (margins, self.task.labels(labels, rows))]
+        return scores, copies[0], copies[1], numbering.read(groups, rows)
 
     def margins(self, batch: Any) -> Tensor:
         return self.task.margins(self(batch)[0])

@@ -263,7 +263,8 @@ class NeuronMask:
         keys = state.keys() & {_key(layer, name) for layer in self.changed_layers for name in ("weight", "bias")}
         saved = {key: state[key].clone() for key in keys}
         try:
-            self._write(state, repair)
+            with torch.inference_mode(any(state[key].is_inference() for key in keys)):
+                self._write(state, repair)
             if fingerprint(weights) != (self.repaired if repair else self.original):
                 raise InputError("The mask does not give the weights that it records, so it is damaged. Find it anew.")
         except BaseException:

@@ -4,8 +4,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from lightning_neufair.inference.batches import Batches
 from lightning_neufair.inference.modes import evaluating
+from lightning_neufair.inference.overlap import overlaps
 from lightning_neufair.inference.scorer import Scorer
 from lightning_neufair.inference.tasks import BinaryTask
 from lightning_neufair.metrics.comparison import Comparison
@@ -22,18 +25,22 @@ def compare(
     criteria: Criteria,
     baseline_cut: float,
     searched_counts: list[Any],
+    searched_hashes: np.ndarray | None,
 ) -> Comparison:
     """Compare two scorings of the same rows. They are one object where the model was left alone."""
     (old, targets), (new, _), task = before.gathered(), after.gathered(), before.task
     joint = targets.count(task.decisions(old), task.decisions(new))
+    # A stored result has no hashes, but the very same rows still give the very same table.
+    was_searched = joint.sum(axis=3).tolist() in searched_counts or (
+        searched_hashes is not None and overlaps(before.hashes, searched_hashes)
+    )
     return Comparison(
         joint=joint,
         groups=before.groups,
         criteria=criteria,
         quality=(score_quality(old + task.cut, targets.labels), score_quality(new + task.cut, targets.labels)),
         threshold_counts=targets.count(old > baseline_cut),
-        # Searched rows that are passed again as a holdout give the very same table.
-        held_out=joint.sum(axis=3).tolist() not in searched_counts,
+        held_out=not was_searched,
         repaired=after is not before,
     )
 
@@ -60,5 +67,6 @@ def with_holdout(
         result.searched.criteria,
         result.baseline_cut,
         about.searched_counts,
+        result.searched_hashes,
     )
     return replace(result, holdout=holdout)

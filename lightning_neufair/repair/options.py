@@ -1,10 +1,13 @@
 """The options of a repair, checked before any work starts."""
 
+import copy
+import pickle
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from typing import Any
 
+import cloudpickle
 from torch import nn
 
 from lightning_neufair.inference.columns import group_key
@@ -57,8 +60,26 @@ class RepairOptions:
         self.task = BinaryTask(self.scores, self.threshold)
         self.memory = self.memory_gb * 2**30
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A step is often a lambda, which must not stop a project from pickling its callbacks."""
+        return vars(self) | {"step": self.step and _PickledByValue(self.step)}
+
     def scorer(self, model: nn.Module, precision: Precision = nullcontext) -> Scorer:
         return Scorer(uncompiled(model), self.step, self.task, precision)
+
+
+@dataclass(frozen=True)
+class _PickledByValue:
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (cloudpickle.dumps(self.function),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
+        return copy.deepcopy(self.function, memo)
 
 
 def check_keywords(names: Iterable[str]) -> None:

@@ -7,17 +7,20 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
+import torch
 
 from lightning_neufair import __version__
-from lightning_neufair.forward.caching import cached_chunks
-from lightning_neufair.forward.chunks import Chunk, Replay
+from lightning_neufair.forward.caching import agree, cached_chunks
+from lightning_neufair.forward.chunks import GPU_ROUNDING, Chunk, Replay
 from lightning_neufair.forward.evaluator import Evaluator
 from lightning_neufair.forward.output_layer import probe_output_layer
 from lightning_neufair.inference.batches import Batches
 from lightning_neufair.inference.columns import GroupNumbering
-from lightning_neufair.inference.modes import differentiating, evaluating
+from lightning_neufair.inference.modes import differentiating, evaluating, seed_generators
+from lightning_neufair.inference.overlap import overlaps
+from lightning_neufair.inference.sampling import each_row_once
 from lightning_neufair.inference.scorer import Scorer
-from lightning_neufair.masking.discovery import find_layout
+from lightning_neufair.masking.discovery import Layout, find_layout
 from lightning_neufair.masking.layers import MaskedLayer, modules_by_name
 from lightning_neufair.masking.mask import NeuronMask
 from lightning_neufair.metrics.constraints import constraints_for
@@ -30,6 +33,7 @@ from lightning_neufair.repair.result import RepairResult
 from lightning_neufair.repair.scored_rows import ScoredRows
 from lightning_neufair.results.result import Setup
 from lightning_neufair.search.base import Problem, Search, SearchResult
+from lightning_neufair.search.objective import finite
 from lightning_neufair.search.temperature import with_temperature
 from lightning_neufair.support.checks import listing, suggest
 from lightning_neufair.support.errors import InputError
@@ -39,13 +43,23 @@ Data = Iterable[Any]
 CANDIDATES_TO_VERIFY = 8
 
 
-def check_batch(scorer: Scorer, batch: Any, options: RepairOptions) -> None:
-    """Raise now what a repair would raise about this model's layers or this batch's form."""
-    find_layout(scorer, batch, options.layers, options.chosen_search.needs_hidden_units)
-    scores, labels, groups = scorer(batch)
-    rows = len(scorer.task.checked_margins(scores))
-    scorer.task.labels(labels, rows)
-    GroupNumbering().read(groups, rows)
+def check_model(scorer: Scorer, batches: Iterable[Any], options: RepairOptions) -> Layout | None:
+    """Find the layers to search, and raise what a repair would about the model or the form of its batches.
+
+    It takes the first batch that has rows, and gives None if there is none.
+    """
+    for batch in batches:
+        _, margins, _, _ = scorer.checked(batch, GroupNumbering())
+        if len(margins):
+            layout = find_layout(scorer, batch, options.layers, options.chosen_search.needs_hidden_units)
+            again, first = finite(scorer.margins(batch).cpu()), finite(torch.from_numpy(margins))
+            if not agree(again, first, GPU_ROUNDING):
+                raise InputError(
+                    "The model is random in eval mode: one batch gave different scores twice, so no figure would hold. "
+                    "Look for F.dropout without training=self.training, or for sampling in the model or the step."
+                )
+            return layout
+    return None
 
 
 class Repair:
@@ -66,8 +80,10 @@ class Repair:
         self._extra_data = extra_data
         with evaluating(self.model):
             batches = self._collect(data, "data")
-            layout = find_layout(self.scorer, batches[0], options.layers, options.chosen_search.needs_hidden_units)
-            self.layout = ranks.gather(layout)[0]
+            layout = next(filter(None, ranks.gather(check_model(scorer, batches, options))), None)
+            if layout is None:
+                raise InputError("The step gave no rows for any batch of data. Check what it leaves out.")
+            self.layout = layout
             self._note_zeroed_inputs()
             self.rows = ScoredRows.score(self.scorer, batches, options.groups, ranks)
             self.counts = self.rows.counts()
@@ -85,6 +101,7 @@ class Repair:
             if search and self._extra_data is not None and not search.uses_extra_data:
                 self.notes.append(f"The extra rows were not searched: `{search.name}` uses the validation rows only.")
             self._searched_counts = [part.counts() for part in parts]
+            self._hashes = np.concatenate([part.hashes for part in parts])
             counts = np.sum(self._searched_counts, axis=0)
             reason = self._reason_to_stop(search, counts)
             if reason or not search:
@@ -166,8 +183,8 @@ class Repair:
                     mask.undo(self.model)
         if found.candidates:
             reason = (
-                "no mask's gain survived a plain forward pass. Check that the model gives the same scores each time "
-                "it sees a batch in eval mode"
+                "no mask's gain survived a plain forward pass. Rounding in the model's precision may hide a gain "
+                "this small"
             )
         else:
             reason = (
@@ -191,18 +208,19 @@ class Repair:
         holdout, searched_counts = None, [counts.tolist() for counts in self._searched_counts]
         if self.holdout is not None:
             holdout_after = self.holdout if reason else self.holdout.rescored(self.scorer)
-            holdout = compare(self.holdout, holdout_after, criteria, baseline, searched_counts)
+            holdout = compare(self.holdout, holdout_after, criteria, baseline, searched_counts, self._hashes)
         return RepairResult(
             repaired=reason is None,
             reason=reason,
             mask=mask,
-            searched=compare(self.rows, after, criteria, baseline, searched_counts),
+            searched=compare(self.rows, after, criteria, baseline, searched_counts, None),
             holdout=holdout,
             steps=found.steps if found else 0,
             seconds=time.perf_counter() - self._started,
             history=found.history if found else [],
             baseline_cut=baseline,
             notes=list(dict.fromkeys(self.notes)),
+            searched_hashes=self._hashes,
             setup=Setup(
                 search={"name": search.name, **_plain(vars(search))} if search else {"name": "none"},
                 seed=options.seed,
@@ -225,13 +243,17 @@ class Repair:
         extra = ScoredRows.score(
             self.scorer, self._collect(self._extra_data, "extra_data"), self.rows.groups, self.ranks
         )
+        if overlaps(self.rows.hashes, extra.hashes):
+            self.notes.append("The extra rows were not searched: they repeat validation rows, which would count twice.")
+            return [self.rows]
         if distrust := reason_to_distrust(extra.counts(), self.counts):
             self.notes.append(distrust)
             return [self.rows]
         return [self.rows, extra]
 
     def _collect(self, data: Data, name: str) -> Batches:
-        batches = Batches.collect(data, self.options.memory, name)
+        seed_generators(self.options.seed + self.ranks.rank)
+        batches = Batches.collect(each_row_once(data, self.ranks), self.options.memory, name)
         if batches.cut_short:
             self.notes.append(f"{name} is a stream of unknown length; its first {len(batches):,} batches were used.")
         return batches

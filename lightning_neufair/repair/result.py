@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from lightning_neufair.report.data import report_data
 from lightning_neufair.report.text import summary
-from lightning_neufair.results.checkpoint import KEY, read_checkpoint
+from lightning_neufair.results.checkpoint import KEY, read_record
 from lightning_neufair.results.records import read_repair, write_repair, write_setup
 from lightning_neufair.results.result import RepairRecord
 from lightning_neufair.support.errors import InputError
@@ -63,7 +63,6 @@ def result_in(checkpoint: Mapping[str, Any], source: object) -> RepairResult | N
 
 def load_result(path: PathLike) -> RepairResult:
     """Read the result that a repaired checkpoint records. `result.mask.undo(model)` restores the original."""
-    result = result_in(read_checkpoint(path), path)
-    if result is None:
+    if (record := read_record(path)) is None:
         raise InputError(f"{path} has no record of a repair. Check that it is the checkpoint that was repaired.")
-    return result
+    return RepairResult.from_record(record, path)

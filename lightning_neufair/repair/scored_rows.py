@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from lightning_neufair.inference.batches import Batches
 from lightning_neufair.inference.columns import GroupNumbering, in_order
+from lightning_neufair.inference.overlap import row_hashes
 from lightning_neufair.inference.scorer import Scorer
 from lightning_neufair.inference.tasks import UNDECLARED_PROBABILITIES, BinaryTask, in_unit_interval
 from lightning_neufair.metrics.counts import UNCOUNTED, Targets
@@ -42,11 +44,9 @@ class ScoredRows:
         like_probabilities = scorer.task.kind is None
         torch.clear_autocast_cache()
         for batch in progress(batches, "Scoring", ranks, len(batches)):
-            scores, labels, groups = scorer(batch)
-            margins = scorer.task.checked_margins(scores).numpy(force=True)
+            scores, *part = scorer.checked(batch, numbering)
             like_probabilities = like_probabilities and in_unit_interval(scores)
-            rows = len(margins)
-            parts.append((margins, scorer.task.labels(labels, rows).numpy(force=True), numbering.read(groups, rows)))
+            parts.append(part)
         if all(ranks.gather(like_probabilities)):
             raise InputError(UNDECLARED_PROBABILITIES)
         margins, labels, numbers = (np.concatenate(column) for column in zip(*parts, strict=True))
@@ -58,8 +58,6 @@ class ScoredRows:
         sizes = [len(part[0]) for part in parts]
         if ranks.size > 1 and _same_on_every_rank(targets.cells, margins, ranks):
             targets.groups[np.lexsort((margins, targets.cells)).argsort() % ranks.size != ranks.rank] = UNCOUNTED
-        if batches.padding is not None:
-            targets.groups[len(targets) - batches.padding.rows(sizes) :] = UNCOUNTED
         checksum = _digest(np.array(ranks.gather(_digest(targets.cells, scorer.task.decisions(margins)))))
         scored = cls(batches, sizes, margins, targets, scorer.task, groups, present, ranks, checksum)
         if not scored.counts()[:-1].any():
@@ -72,6 +70,10 @@ class ScoredRows:
         batches = progress(self.batches, "Scoring", self.ranks, len(self.batches))
         margins = [scorer.margins(batch).cpu() for batch in batches]
         return replace(self, margins=torch.cat(margins).numpy())
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        return row_hashes(self.batches, self.ranks)
 
     def counts(self) -> np.ndarray:
         """The counts table over all ranks."""

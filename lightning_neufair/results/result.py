@@ -68,6 +68,7 @@ class RepairRecord:
     baseline_cut: float  # The margin at which the threshold-only baseline decides.
     notes: list[str]
     setup: Setup
+    searched_hashes: np.ndarray | None = None  # To recognise the searched rows in a later holdout. Never stored.
 
     @property
     def before(self) -> Metrics:

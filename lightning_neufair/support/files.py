@@ -37,7 +37,7 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
         if local:
             Path(staged).replace(target)
         else:
-            system.mv(staged, target)
+            system.cp_file(staged, target)  # `mv` would read brackets in the path as a pattern.
     except OSError as error:
         raise OSError(
             f"Could not write {path} ({error.strerror or error}). Any file that was there is unchanged. "
@@ -46,6 +46,13 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     finally:
         with suppress(OSError):
             system.rm_file(staged)
+
+
+def copy_over(source: PathLike, path: PathLike) -> None:
+    """Put a file's contents in the place of `path`, by the same safe route."""
+    system, name = fsspec.url_to_fs(os.fspath(source))
+    with system.open(name, "rb") as contents, replacing(path) as file:
+        shutil.copyfileobj(contents, file)
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -71,10 +78,12 @@ def load_tensors(path: PathLike) -> dict[str, Any]:
         return read_tensors(file, path)
 
 
-def read_tensors(file: IO[bytes], path: object) -> dict[str, Any]:
+@contextmanager
+def explaining_refusals(path: object, kind: type[Exception]) -> Iterator[None]:
+    """Say why a safe load failed with an error of this kind."""
     try:
-        contents = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged file can fail in the unpickler with almost any type.
+        yield
+    except kind as error:
         if culprit := re.search(r"GLOBAL (\S+)|but got <class '(.+?)'>", str(error)):
             raise InputError(
                 f"{path} holds a Python object ({culprit[1] or culprit[2]}), and loading it could run code. "
@@ -82,6 +91,11 @@ def read_tensors(file: IO[bytes], path: object) -> dict[str, Any]:
                 "torch.serialization.add_safe_globals."
             ) from error
         raise InputError(f"{path} is truncated, or was not written by torch. Restore it from a copy.") from error
+
+
+def read_tensors(file: IO[bytes], path: object) -> dict[str, Any]:
+    with explaining_refusals(path, Exception):  # A damaged file can fail in the unpickler with almost any type.
+        contents = torch.load(file, map_location="cpu", weights_only=True)
     if not isinstance(contents, dict):
         raise InputError(f"{path} holds a {type(contents).__name__}, not a checkpoint or a mask. Check the path.")
     return contents

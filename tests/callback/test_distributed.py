@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_neufair as nf
-from lightning_neufair.callback.loaders import padding_of
+from lightning_neufair.inference.sampling import each_row_once
 
 from projects import TEST, VALIDATION, loader
 from support import ROOT, oracle, python, same_weights
@@ -49,12 +51,16 @@ def test_an_error_on_one_rank_does_not_hang_the_other():
     assert "neufair" not in torch.load("best.ckpt")
 
 
-@pytest.mark.parametrize(("items", "batch_size", "rows_an_item"), [(33, 4, 1), (32, 4, 1), (7, None, 50), (33, 4, 3)])
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_a_samplers_padding_is_found_whatever_an_item_holds(items, batch_size, rows_an_item, ranks):
-    dataset, counted = [torch.zeros(rows_an_item)] * items, 0
-    for rank in range(ranks):
-        shard = DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset, ranks, rank))
-        sizes, padding = [batch.numel() for batch in shard], padding_of(shard)
-        counted += sum(sizes) - (padding.rows(sizes) if padding else 0)
-    assert counted == items * rows_an_item
+@pytest.mark.parametrize(("items", "batch_size", "shuffle"), [(33, 4, False), (32, 4, False), (7, None, True)])
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_distributed_samplers_rows_are_each_read_once(items, batch_size, shuffle, size):
+    shards = [
+        DataLoader(range(items), batch_size, sampler=DistributedSampler(range(items), size, rank, shuffle))
+        for rank in range(size)
+    ]
+    read = []
+    for rank, shard in enumerate(shards):
+        drawn = [[torch.as_tensor(batch).flatten().tolist() for batch in each] for each in shards]
+        ranks = SimpleNamespace(rank=rank, size=size, gather=lambda _, drawn=drawn: drawn)
+        read += [index for batch in each_row_once(shard, ranks) for index in torch.as_tensor(batch).flatten().tolist()]
+    assert sorted(read) == list(range(items))

@@ -13,16 +13,16 @@ from typing import Any
 import numba
 import numpy as np
 
+from lightning_neufair.support.compiling import compiled
+
 OPTIONS: dict[str, Any] = {
-    "cache": True,
     "nogil": True,
     "fastmath": {"contract", "nnan", "nsz"},
-    "error_model": "numpy",
 }
 ONLY_PRANGE = dict.fromkeys(
     ["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"], False
 )
-kernel = numba.njit(**OPTIONS)
+kernel = compiled(**OPTIONS)
 Layers = tuple[np.ndarray, ...]
 
 
@@ -30,7 +30,7 @@ def over_parts(function: Callable[..., None]) -> tuple[Callable[..., None], Call
     """Compile a loop over parts for one thread, and for several."""
     threaded = FunctionType(function.__code__, function.__globals__, function.__name__)
     threaded.__qualname__ += "_threaded"  # numba's cache goes by name.
-    return kernel(function), numba.njit(parallel=dict(ONLY_PRANGE), **OPTIONS)(threaded)
+    return kernel(function), compiled(parallel=dict(ONLY_PRANGE), **OPTIONS)(threaded)
 
 
 @kernel

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 
-import numba
 import numpy as np
 from numba.extending import register_jitable
 
@@ -11,12 +10,13 @@ from lightning_neufair.masking.edit import Edit
 from lightning_neufair.metrics import counts as table
 from lightning_neufair.metrics.criteria import SCORES
 from lightning_neufair.search.base import TARGET_MARGIN, Problem, SearchResult
+from lightning_neufair.support.compiling import compiled
 
 for definition in (table.selected_and_total, table.rate, table.gap, table.score):
     register_jitable(error_model="numpy", _nrt=False)(definition)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@compiled()
 def _gap_and_feasibility(counts: np.ndarray, strata: np.ndarray, limits: np.ndarray) -> tuple[float, bool]:
     """`limits` has a row (kind of score, low, high) for each constraint."""
     feasible = True
@@ -25,7 +25,7 @@ def _gap_and_feasibility(counts: np.ndarray, strata: np.ndarray, limits: np.ndar
     return table.gap(counts, strata), feasible
 
 
-@numba.njit(cache=True, error_model="numpy")
+@compiled()
 def _feasible_gaps(stack: np.ndarray, strata: np.ndarray, limits: np.ndarray) -> np.ndarray:
     gaps = np.empty(len(stack))
     for index in range(len(stack)):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -84,6 +85,9 @@ def fit(
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"The trainer's options do not work: {error}") from error
     trainer.fit(classifier, TableDataModule(dataset, optimization.batch_rows(len(labels)), optimization.even_sampling))
+    if dist.is_available() and dist.is_initialized():
+        # Lightning does this for NCCL alone, and gloo's threads can abort the interpreter as it exits.
+        dist.destroy_process_group()
     if not trainer.is_global_zero:
         return None
     if not saver.best_model_path:
