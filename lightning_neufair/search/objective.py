@@ -31,6 +31,7 @@ ANCHOR_DISTANCE = 0.12  # The weight has doubled at this distance, so that a lar
 ANCHOR_LOSS = 0.02  # A `t` that allows a larger loss than this weakens the anchor in proportion.
 # A search stays inside each bound by this many standard errors of the score's change, and by this share.
 MARGIN_ERRORS, MARGIN = 1.0, 0.002
+ACTUAL_SHARE = 0.5
 AUC_BINS = 64
 
 Statistics = dict[str, Tensor]
@@ -211,9 +212,14 @@ class Objective:
         return torch.linalg.vector_norm(squares + self._variances, NORM / 2, dim=0).sqrt()
 
     def _counts(self, sums: Statistics) -> tuple[Tensor, Tensor]:
-        """The counts tables by the smoothed labels, which speak for new rows, and by the actual ones."""
+        """The counts table to expect on new rows, and the actual one.
+
+        The first has the gradient of the smoothed labels, which a search cannot overfit. Its value lies between
+        the two tables, since smoothing misses whatever the inputs tell of a label beyond the original score.
+        """
         counts = table.with_rest(self.totals, sums["selected"])
-        return counts[:, :2], counts[:, 2:]
+        smoothed, actual = counts[:, :2], counts[:, 2:]
+        return smoothed + ACTUAL_SHARE * (actual - smoothed).detach(), actual
 
     def _sum_by_group_and_label(self, rows: Rows, values: Tensor) -> Tensor:
         shape = self.num_groups, rows.labels.shape[1], values.shape[1]
