@@ -52,7 +52,7 @@ class MomentRegularizer(nn.Module):
         num_groups: int = 2,
         *,
         groups: Sequence[Any] | None = None,
-        favorable: int = Criteria.favorable,
+        favorable: int | None = Criteria.favorable,
         orders: Sequence[int] = (1, 2),
         decisions: bool = True,
         tolerance: float = 0.005,

@@ -11,6 +11,7 @@ dataset:
   merge: null
   groups: null
   split: null
+  person: null
   features: null
   exclude: null
   categorical: null

@@ -11,12 +11,10 @@ from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from lightning_neufair.cli import config
+from lightning_neufair.cli.arguments import as_typed
 from lightning_neufair.support.errors import UserError
 
 INSTALLED_CONFIGS = "pkg://lightning_neufair.conf"
@@ -35,20 +33,11 @@ def predict(configs: str = INSTALLED_CONFIGS) -> None:
 
 
 def _launch(configs: str, name: str, job: Callable[[DictConfig], None]) -> None:
-    sys.argv[1:] = map(_quoted_if_need_be, sys.argv[1:])
-    hydra.main(configs, name, version_base="1.3")(job)()
-
-
-def _quoted_if_need_be(argument: str) -> str:
-    """Hydra's grammar refuses everyday values, such as `loans (1).csv` or `>50K`, unless they are quoted."""
-    key, _, value = argument.partition("=")
-    if not value or key.startswith("-") or value[0] in "[{'\"":
-        return argument
     try:
-        OverridesParser.create().parse_override(argument)
-    except HydraException:
-        return f"{key}={QuotedString(value, Quote.double).with_quotes()}"
-    return argument
+        sys.argv[1:] = as_typed(sys.argv[1:])
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+    hydra.main(configs, name, version_base="1.3")(job)()
 
 
 def _train(composed: DictConfig) -> None:

@@ -9,19 +9,24 @@ from lightning_neufair.cli.config import RepairConfig, SearchConfig, TrainConfig
 from lightning_neufair.repair.frontier import Frontier
 from lightning_neufair.repair.options import RepairOptions
 from lightning_neufair.repair.repair import Repair
-from lightning_neufair.report.text import summary
+from lightning_neufair.report.text import summary, wrap
+from lightning_neufair.report.words import decision_rule
 from lightning_neufair.search.base import Search
 from lightning_neufair.search.paper.base import BoundedSearch
 from lightning_neufair.search.registry import SEARCHES
 from lightning_neufair.support.checks import check_choice
 from lightning_neufair.support.errors import InputError
 from lightning_neufair.tabular.dataset import Dataset
-from lightning_neufair.tabular.model import TableModel
+from lightning_neufair.tabular.model import TRAINING_ROWS_FILE, TableModel
 from lightning_neufair.tabular.repairing import described, prepare_repair
 
 
 def repair(options: RepairConfig, folder: Path) -> None:
-    runs.check_unused(folder)
+    with runs.claimed(folder):
+        _repair(options, folder)
+
+
+def _repair(options: RepairConfig, folder: Path) -> None:
     source = runs.latest(Path(options.runs)) if options.run is None else Path(options.run).expanduser()
     earlier = TableModel.load(source)
     schema, criteria = earlier.schema, earlier.result.searched.criteria
@@ -39,11 +44,16 @@ def repair(options: RepairConfig, folder: Path) -> None:
         f"Starting from the unrepaired weights of {runs.shown(source)} ({earlier.result.setup.data}).",
         flush=True,
     )
+    if (training := earlier.training) is None:
+        raise InputError(
+            f"{source} is without its {TRAINING_ROWS_FILE}, which tells the test rows from the others. "
+            "Name the folder that training wrote with run=."
+        )
     if options.data is not None:
-        schema = replace(schema, config=replace(schema.config, path=str(Path(options.data).expanduser().absolute())))
-    dataset = Dataset.rebuild(schema)
+        training = replace(training, path=str(Path(options.data).expanduser().absolute()))
+    dataset = Dataset.rebuild(schema, training)
     earlier.result.mask.undo(earlier.model)
-    prepared = prepare_repair(earlier.model, dataset, search=search, **repair_options)
+    prepared = prepare_repair(earlier.model, dataset, search=search, threshold=earlier.threshold, **repair_options)
     repair_and_write(prepared, search, earlier, dataset, replace(options, run=str(source.absolute())), folder)
 
 
@@ -81,10 +91,10 @@ def repair_and_write(
         result.mask.apply(start.model)
     else:
         result = prepared.run(search)
-    result = described(result, dataset)
+    result = described(result, dataset, start.result.setup.group_accuracy)
     if frontier is not None:  # The test rows speak for the point that is taken, and must not help to choose it.
         frontier = Frontier({t: replace(each, holdout=None) for t, each in frontier.results.items()})
-    written = runs.write_run(folder, replace(start, schema=dataset.schema, result=result), options, frontier)
+    written = runs.write_run(folder, replace(start, training=dataset.training, result=result), options, frontier)
     if frontier is not None:
         print(f"\n{frontier}\nTo take a point, repair again with search.t= set to it.")
-    print(f"\n{summary(result)}\n{runs.list_written(written)}")
+    print(f"\n{summary(result)}\n{wrap(decision_rule(result))}\n{runs.list_written(written)}")

@@ -1,5 +1,7 @@
 """A run's folder. report.json is written last, and marks the run as finished."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,16 @@ from omegaconf import OmegaConf
 from lightning_neufair.repair.frontier import Frontier
 from lightning_neufair.repair.result import RepairResult
 from lightning_neufair.support.files import replacing, write_text
-from lightning_neufair.tabular.model import MODEL_FILE, TableModel
+from lightning_neufair.tabular.model import MODEL_FILE, TRAINING_ROWS_FILE, TableModel
 from lightning_neufair.tabular.splitting import SPLIT_NAMES
 
 BEST_EPOCH_FILE = "best-epoch.ckpt"
 UNREPAIRED_FILE = "unrepaired.ckpt"
+RUNNING = ".running"
 FINISHED = "report.json"
 FILES = (
     MODEL_FILE,
+    TRAINING_ROWS_FILE,
     BEST_EPOCH_FILE,
     UNREPAIRED_FILE,
     FINISHED,
@@ -37,12 +41,25 @@ def latest(root: Path) -> Path:
     return max(finished, key=lambda marker: marker.stat().st_mtime_ns).parent
 
 
-def check_unused(folder: Path) -> None:
-    if taken := [name for name in FILES if (folder / name).exists()]:
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Hold a folder for one run. Of two that start together, only one can create the marker."""
+    marker = folder / RUNNING
+    try:
+        marker.touch(exist_ok=False)
+    except FileExistsError:
         raise FileExistsError(
-            f"{folder} already holds a run's file, {taken[0]}, which this run would overwrite. "
-            "Choose another hydra.run.dir."
-        )
+            f"Another run is using {folder}. Choose another hydra.run.dir, or delete {marker} if that run was killed."
+        ) from None
+    try:
+        if taken := [name for name in FILES if (folder / name).exists()]:
+            raise FileExistsError(
+                f"{folder} already holds a run's file, {taken[0]}, which this run would overwrite. "
+                "Choose another hydra.run.dir."
+            )
+        yield
+    finally:
+        marker.unlink()
 
 
 def write_reports(result: RepairResult, html: Path, data: Path) -> list[Path]:
@@ -53,9 +70,12 @@ def write_reports(result: RepairResult, html: Path, data: Path) -> list[Path]:
 
 def write_run(folder: Path, model: TableModel, options: Any, frontier: Frontier | None) -> list[Path]:
     """Write everything, and return the paths that a user most needs."""
+    assert model.training is not None
     model.save(folder / MODEL_FILE)
     write_text(folder / "config.yaml", OmegaConf.to_yaml(options))
-    write_text(folder / "split.csv", "\n".join(["split", *np.array([*SPLIT_NAMES, "unused"])[model.schema.splits], ""]))
+    write_text(
+        folder / "split.csv", "\n".join(["split", *np.array([*SPLIT_NAMES, "unused"])[model.training.splits], ""])
+    )
     written = [folder / MODEL_FILE]
     if frontier is not None:
         rows = frontier.rows()

@@ -9,26 +9,28 @@ from lightning_neufair.cli import runs
 from lightning_neufair.cli.config import PredictConfig
 from lightning_neufair.repair.result import RepairResult
 from lightning_neufair.report.text import summary, wrap
-from lightning_neufair.report.words import action
+from lightning_neufair.report.words import action, decision_rule
 from lightning_neufair.support.checks import counted
 from lightning_neufair.support.errors import InputError
 from lightning_neufair.tabular.config import FileFormat
-from lightning_neufair.tabular.dataset import checksum
 from lightning_neufair.tabular.features.encoding import Inputs
-from lightning_neufair.tabular.io.reading import check_input, read_table
+from lightning_neufair.tabular.features.numbers import NumberReader
+from lightning_neufair.tabular.io.non_records import describe
+from lightning_neufair.tabular.io.reading import checksum, files_of, read_table
 from lightning_neufair.tabular.io.writing import check_output, write_table
 from lightning_neufair.tabular.model import PREDICTION, TableModel
 
 
 def predict(options: PredictConfig) -> None:
-    source, output = check_input(Path(options.input).expanduser()), Path(options.output).expanduser()
+    source, output = Path(options.input).expanduser(), Path(options.output).expanduser()
     reports = output.with_suffix(".report.html"), output.with_suffix(".report.json")
     check_output(output)
+    files_of(source)
     model = TableModel.load(Path(options.run).expanduser())
     run = Path(options.run).expanduser()
     kept = [
         source,
-        Path(model.schema.config.path or source),
+        Path((model.training and model.training.path) or source),
         *((run if run.is_dir() else run.parent) / name for name in runs.FILES),
     ]
     if any(each.exists() and other.exists() and each.samefile(other) for each in (output, *reports) for other in kept):
@@ -40,17 +42,22 @@ def predict(options: PredictConfig) -> None:
             options, **{field.name: getattr(model.schema.config, field.name) for field in fields(FileFormat)}
         )
     table = read_table(source, options, model.schema.encoding.names)
-    inputs, notes = model.schema.encoding.encode(table, options)
-    for note in notes:
+    records = table.records
+    inputs, notes = model.schema.encoding.encode(records, options)
+    for note in [f"No decision for {describe(table.non_records, 'line')}."] * bool(table.non_records) + notes:
         print(wrap(note))
-    scored = model.with_predictions(table, inputs)
-    write_table(scored, output)
-    decided = "; ".join(f"{value} {size:,}" for value, size in scored[PREDICTION].value_counts().sort_index().items())
-    print(wrap(f"Scored {counted(len(table), 'row')}: {decided}."))
+    scored, mark = model.with_predictions(table, inputs), "."
+    if table.separator:
+        usual = "." if table.separator == "," else model.schema.encoding.decimal_mark
+        mark = NumberReader(records, options.decimal).table_mark(usual)
+    write_table(scored, output, mark)
+    sizes = scored.frame[PREDICTION].value_counts().sort_index()
+    decided = "; ".join(f"{value} {size:,}" for value, size in sizes.items())
+    print(wrap(f"Scored {counted(len(records), 'row')}: {decided}. {decision_rule(model.result)}"))
 
     written = [output]
     try:
-        result = _audit(model, table, inputs, options, digest)
+        result = _audit(model, records, inputs, options, digest)
     except InputError as error:
         print(wrap(f"{action(model.result)} There is no fairness report for these rows. {error}"))
         if reports[0].exists():
@@ -62,5 +69,9 @@ def predict(options: PredictConfig) -> None:
 
 
 def _audit(model: TableModel, table: pd.DataFrame, inputs: Inputs, options: PredictConfig, digest: str) -> RepairResult:
+    if model.training is None and digest == model.schema.checksum:
+        raise InputError(
+            "This is the table that the model was trained on, and only its run's folder tells the test rows."
+        )
     result = model.audit_encoded(table, inputs, options)
     return result.with_setup(scored_data=f"{Path(options.input).name} (sha256 {digest})")

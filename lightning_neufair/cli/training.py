@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,18 @@ from lightning_neufair.tabular.dataset import Dataset
 from lightning_neufair.tabular.model import TableModel
 from lightning_neufair.tabular.repairing import described, prepare_repair
 from lightning_neufair.tabular.splitting import VALIDATION
+from lightning_neufair.tabular.training.calibration import calibrate
 from lightning_neufair.tabular.training.fit import fit
 from lightning_neufair.tabular.training.perceptron import Perceptron
 
 
 def train(options: TrainConfig, folder: Path) -> None:
     is_first_rank = os.environ.get("LOCAL_RANK", "0") == "0"
-    if is_first_rank:
-        runs.check_unused(folder)
+    with runs.claimed(folder) if is_first_rank else nullcontext():
+        _train(options, folder, is_first_rank)
+
+
+def _train(options: TrainConfig, folder: Path, is_first_rank: bool) -> None:
     search = build_search(options.search, options.dataset.max_dropped, options.frontier)
     names = ("metric", "hold", "target_gap", "layers", "seed")
     repair_options = {name: value for name in names if (value := getattr(options, name)) is not None}
@@ -46,10 +51,12 @@ def train(options: TrainConfig, folder: Path) -> None:
     if trained is None:
         return
     print(trained.selection, flush=True)
+    threshold = calibrate(trained.model, dataset.batches(VALIDATION))
 
     # A search that fails or is interrupted must leave the training in a form that repair.py can take.
-    prepared = prepare_repair(trained.model, dataset, search=search, **repair_options)
-    start = TableModel(trained.model, dataset.schema, described(prepared.run(None), dataset), trained.checkpoint)
+    prepared = prepare_repair(trained.model, dataset, search=search, threshold=threshold, **repair_options)
+    result = described(prepared.run(None), dataset, dataset.group_accuracy)
+    start = TableModel(trained.model, dataset.schema, dataset.training, result, trained.checkpoint)
     start.save(unrepaired := folder / runs.UNREPAIRED_FILE)
     best_epoch.unlink()
     try:

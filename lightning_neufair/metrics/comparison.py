@@ -22,7 +22,8 @@ class GroupRates:
     negatives: int
     tpr: float
     fpr: float
-    favorable_rate: float  # The share given the favourable decision.
+    selection_rate: float  # The share given the decision 1.
+    favorable_rate: float  # The share given the favourable decision; NaN if none was named.
     opportunity_rate: float  # The same, among those whose true outcome is favourable.
 
 
@@ -34,6 +35,8 @@ class Metrics:
         self, counts: np.ndarray, groups: list[Hashable], criteria: Criteria, quality: ScoreQuality | None = None
     ) -> None:
         def favoured(group: int, stratum: tuple[int, int]) -> float:
+            if criteria.favorable is None:
+                return np.nan
             return float(table.rate(counts if criteria.favorable else counts[:, :, ::-1], group, stratum))
 
         self.counts = counts
@@ -52,6 +55,7 @@ class Metrics:
                 negatives=int(counts[group, 0].sum()),
                 tpr=float(table.rate(counts, group, POSITIVES)),
                 fpr=float(table.rate(counts, group, NEGATIVES)),
+                selection_rate=float(table.rate(counts, group, EVERYONE)),
                 favorable_rate=favoured(group, EVERYONE),
                 opportunity_rate=favoured(group, criteria.deserving),
             )
@@ -108,7 +112,10 @@ class Comparison:
 
     @property
     def worse_off(self) -> list[Hashable]:
-        """Groups that get the favourable decision less often: overall, or when it is the right one."""
+        """Groups that get the favourable decision less often: overall, or when it is the right one.
+
+        It is empty if no outcome was named as favourable.
+        """
         pairs = ((group, self.before.rates[group], self.after.rates[group]) for group in self.groups)
         return [
             group

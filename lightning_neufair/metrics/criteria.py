@@ -28,17 +28,18 @@ DEFAULT_HOLD = ("f1", "accuracy", "balanced_accuracy")
 @dataclass(frozen=True)
 class Criteria:
     metric: str = "equalized_odds"
-    favorable: int = 1
+    favorable: int | None = None  # None where it was not said. Equal opportunity is then about label 1.
     hold: tuple[str, ...] = DEFAULT_HOLD
 
     def __post_init__(self) -> None:
         check_choice("metric", self.metric, METRICS)
-        check_choice("favorable", self.favorable, (0, 1))
+        if self.favorable is not None:
+            check_choice("favorable", self.favorable, (0, 1))
+            object.__setattr__(self, "favorable", int(self.favorable))  # It may be a bool or a NumPy integer.
         if not self.hold:
             raise InputError(f"hold must name one score or more, from {listing(SCORE_TITLES)}.")
         for name in self.hold:
             check_choice("hold", name, SCORE_TITLES)
-        object.__setattr__(self, "favorable", int(self.favorable))  # It may be a bool or a NumPy integer.
 
     @property
     def title(self) -> str:
@@ -51,7 +52,7 @@ class Criteria:
     @property
     def deserving(self) -> tuple[int, int]:
         """The stratum of people whose true outcome is the favourable one."""
-        return POSITIVES if self.favorable else NEGATIVES
+        return NEGATIVES if self.favorable == 0 else POSITIVES
 
     @property
     def strata(self) -> tuple[tuple[int, int], ...]:

@@ -39,7 +39,7 @@ class FairnessGap(Metric):
         self,
         metric: str = Criteria.metric,
         num_groups: int = 2,
-        favorable: int = Criteria.favorable,
+        favorable: int | None = Criteria.favorable,
         scores: str | None = None,
         threshold: float = BinaryTask.threshold,
         ignore_index: int | None = None,

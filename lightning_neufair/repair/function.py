@@ -23,7 +23,7 @@ def repair_model(
     search: Search | None = None,
     *,
     metric: str = RepairOptions.metric,
-    favorable: int = RepairOptions.favorable,
+    favorable: int | None = RepairOptions.favorable,
     hold: str | Sequence[str] | None = None,
     target_gap: float | None = None,
     groups: Sequence[Any] | None = None,
@@ -44,7 +44,7 @@ def repair_model(
             used, or else a batch is `(x, y, group)` and the scores are `model(x)`.
         search: The strategy; `GuidedAnnealing()` if None.
         metric: "equalized_odds", "equal_opportunity" or "demographic_parity".
-        favorable: The label that is good for the person.
+        favorable: The label that is good for the person. If None, the report says of no group that it is worse off.
         hold: The scores that must hold, from "f1", "accuracy", "balanced_accuracy", "precision", "recall", "auc"
             and "selection_rate". If None, the first three; F1 alone for the paper's searches.
         target_gap: Reach this gap on new rows, with the least change. If None, go as low as the floors allow.

@@ -28,7 +28,7 @@ class RepairOptions:
     step: Callable[..., Any] | None = None
     search: Search | None = None
     metric: str = Criteria.metric
-    favorable: int = Criteria.favorable
+    favorable: int | None = Criteria.favorable
     hold: str | Sequence[str] | None = None
     target_gap: float | None = None
     groups: Sequence[Any] | None = None

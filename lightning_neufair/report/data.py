@@ -40,7 +40,7 @@ def _comparison(comparison: Comparison) -> dict[str, Any]:
         "intervals": {name: vars(intervals) for name, intervals in comparison.intervals.items()},
         "noise_floor": comparison.noise_floor,
         "decisions_changed": comparison.changed,
-        "worse_off": [group_name(group) for group in comparison.worse_off],
+        "worse_off": None if comparison.criteria.favorable is None else list(map(group_name, comparison.worse_off)),
         "threshold_only": _metrics(comparison.threshold_only),
     }
 

@@ -106,7 +106,7 @@ def cautions(result: RepairRecord) -> list[str]:
     """What and who lost by the repair, and which rates rest on few rows."""
     rows = result.holdout or result.searched
     t = result.setup.t
-    found = _target(result) + _lack_of_skill(rows) + _losses(rows, t)
+    found = _target(result) + _lack_of_skill(rows) + _losses(rows, t) + _who_moved(result, rows)
     # The search's two promises cover all its rows together, and the figures shown are for a part of them.
     if result.repaired and (result.after.gap >= result.before.gap or _missed_floors(result.searched, t)):
         found += pooling(result)
@@ -167,6 +167,39 @@ def _losses(rows: Comparison, t: float) -> list[str]:
         more = f" and {len(worse) - NAMED_GROUPS} more" if len(worse) > NAMED_GROUPS else ""
         found.append(f"Worse off, with a smaller share of favourable decisions: {names}{more}.")
     return found
+
+
+def outcome_name(result: RepairRecord, label: int) -> str:
+    return result.setup.labels[label] if result.setup.labels else f"label {label}"
+
+
+def decision_rule(result: RepairRecord) -> str:
+    return f"The prediction is {outcome_name(result, 1)} where the score is above {result.setup.threshold:g}."
+
+
+def proxy_strength(accuracy: float, groups: int) -> str:
+    return (
+        f"A linear model tells the group from the inputs with {accuracy:.0%} balanced accuracy, where chance gives "
+        f"{1 / groups:.0%}."
+    )
+
+
+def _who_moved(result: RepairRecord, rows: Comparison) -> list[str]:
+    """Without a favourable outcome no group can be called worse off, so the shares are only stated."""
+    if rows.criteria.favorable is not None or not result.repaired:
+        return []
+    moves = {
+        group: (old.selection_rate, rows.after.rates[group].selection_rate)
+        for group, old in rows.before.rates.items()
+        if old.rows
+    }
+    largest = sorted(moves, key=lambda group: -abs(moves[group][1] - moves[group][0]))[:NAMED_GROUPS]
+    shown = "; ".join(
+        f"{group_name(group)}, from {points(old)}% to {points(new)}%"
+        for group, (old, new) in moves.items()
+        if group in largest
+    )
+    return [f"Share predicted {outcome_name(result, 1)}: {shown}."]
 
 
 def _loss_of(group: Hashable, rows: Comparison) -> str:

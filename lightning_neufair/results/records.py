@@ -17,7 +17,17 @@ Result = TypeVar("Result", bound=RepairRecord)
 REPAIR = Keys("repaired", "reason", "steps", "seconds", "baseline_cut", "notes")
 OPTIONS = Keys("search", "seed", "hold", "target_gap", "groups", "scores", "threshold")
 SEARCHED = Keys("searched_counts", "searched_gap", "rows_checksum", "versions")
-SOURCES = Keys("weights", "checkpoint", "data", "data_checksum", "scored_data", "labels", "protected", "sees_protected")
+SOURCES = Keys(
+    "weights",
+    "checkpoint",
+    "data",
+    "data_checksum",
+    "scored_data",
+    "labels",
+    "protected",
+    "sees_protected",
+    "group_accuracy",
+)
 COMPARISON = Keys("groups", "held_out", "repaired")
 CRITERIA = Keys("metric", "favorable", "hold")
 QUALITY = Keys("auc", "calibration_error", "calibration_curve")

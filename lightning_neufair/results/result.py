@@ -43,6 +43,7 @@ class Setup:
     labels: list[str] | None = None
     protected: str | None = None
     sees_protected: bool | None = None
+    group_accuracy: float | None = None  # The balanced accuracy with which the inputs predict the group.
 
     @property
     def t(self) -> float:

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import uuid
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -90,11 +91,23 @@ def explaining_refusals(path: object, kind: type[Exception]) -> Iterator[None]:
                 "Save only tensors and built-in values, or allow a class that you trust with "
                 "torch.serialization.add_safe_globals."
             ) from error
-        raise InputError(f"{path} is truncated, or was not written by torch. Restore it from a copy.") from error
+        raise InputError(
+            f"{path} is damaged or truncated, or was not written by torch. Restore it from a copy."
+        ) from error
+
+
+def _check_checksums(file: IO[bytes]) -> None:
+    """torch stores a CRC of each part of a file, unless it is told not to, and does not check it."""
+    if zipfile.is_zipfile(file):
+        archive = zipfile.ZipFile(file)
+        if all(part.CRC or not part.file_size for part in archive.infolist()) and archive.testzip():
+            raise zipfile.BadZipFile("a part does not match its checksum")
+    file.seek(0)
 
 
 def read_tensors(file: IO[bytes], path: object) -> dict[str, Any]:
     with explaining_refusals(path, Exception):  # A damaged file can fail in the unpickler with almost any type.
+        _check_checksums(file)
         contents = torch.load(file, map_location="cpu", weights_only=True)
     if not isinstance(contents, dict):
         raise InputError(f"{path} holds a {type(contents).__name__}, not a checkpoint or a mask. Check the path.")

@@ -45,6 +45,7 @@ class DatasetConfig(FileFormat):
     merge: Any = None
     groups: Any = None
     split: Any = None
+    person: Any = None
 
     features: Any = None
     exclude: Any = None

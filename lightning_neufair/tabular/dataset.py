@@ -1,24 +1,31 @@
 """A dataset config carried out: the table's rows, encoded, labelled, grouped and split."""
 
-import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from lightning_neufair.support.checks import listing
 from lightning_neufair.support.errors import InputError
 from lightning_neufair.tabular import duplicates, splitting
 from lightning_neufair.tabular.config import DatasetConfig, as_list
+from lightning_neufair.tabular.features import proxies
+from lightning_neufair.tabular.features.identifiers import linked
 from lightning_neufair.tabular.features.profiling import Profile
+from lightning_neufair.tabular.features.roles import Roles
 from lightning_neufair.tabular.features.targets import Classes, Groups, check_options
-from lightning_neufair.tabular.features.text import find_column, name_key
+from lightning_neufair.tabular.features.text import find_column
 from lightning_neufair.tabular.io import meps, sources
-from lightning_neufair.tabular.io.reading import check_input, read_table
+from lightning_neufair.tabular.io.non_records import describe
+from lightning_neufair.tabular.io.reading import checksum, read_table
 from lightning_neufair.tabular.rows import Batch, Rows
 from lightning_neufair.tabular.schema import TableSchema
+from lightning_neufair.tabular.training_rows import TrainingRows
 
 FEWEST_TABLE_ROWS = 100
 
@@ -26,18 +33,23 @@ FEWEST_TABLE_ROWS = 100
 @dataclass(frozen=True)
 class Dataset:
     schema: TableSchema
+    training: TrainingRows
     rows: Rows
     descriptions: dict[str, str]  # How each column was read.
     notes: list[str]
 
+    @property
+    def splits(self) -> np.ndarray:
+        return self.training.splits
+
     def batches(self, split: int) -> Sequence[Batch]:
-        return self.rows.batches(self.schema.splits == split)
+        return self.rows.batches(self.splits == split)
 
     @classmethod
     def build(cls, config: DatasetConfig, seed: int) -> "Dataset":
         """Read the table, split it, and fit the encoding on its training rows."""
         paths = _paths(config)
-        table = _read(config, paths)
+        table, _, reading_notes = _read(config, paths)
         check_options(table, config)
         classes = Classes.find(table, config)
         labels, groups = classes.labels(table, config), Groups.read(table, config, all_present=True)
@@ -45,98 +57,84 @@ class Dataset:
             raise InputError(
                 f"The table has {labelled} rows with a target, and training needs at least {FEWEST_TABLE_ROWS}."
             )
-        if config.split is None:
-            splits = splitting.random_splits(labels, groups.codes, seed)
-        else:
-            splits = splitting.given_splits(table[find_column(table.columns, config.split, "dataset.split")], labels)
+        roles = Roles(table, config, groups.codes)
+        features = table.drop(columns=list(roles.left_out))
 
-        roles = _roles(table, config)
-        categorical = [find_column(table.columns, name, "dataset.categorical") for name in as_list(config.categorical)]
-        features = table.drop(columns=list(roles))
-
-        def encoded(splits: np.ndarray) -> tuple[Profile, Rows, list[str], np.ndarray]:
+        def encoded(together: np.ndarray) -> tuple[np.ndarray, Profile, Rows, list[str], np.ndarray]:
+            if config.split is None:
+                splits = splitting.random_splits_keeping_together(together, labels, groups.codes, seed)
+            else:
+                splits = splitting.given_splits(
+                    table[find_column(table.columns, config.split, "dataset.split")], labels
+                )
             _check_splits(splits, labels, groups, classes)
             training = splits == splitting.TRAIN
-            profile = Profile(
-                features[training], labels[training], [name for name in categorical if name not in roles], config
-            )
+            profile = Profile(features[training], labels[training], roles.people[training], roles.categorical, config)
             rows, notes = Rows.encode(table, profile.encoding, config, labels, groups)
-            return profile, rows, notes, rows.inputs.hashes()
+            return splits, profile, rows, notes, rows.inputs.hashes()
 
-        profile, rows, notes, hashes = encoded(splits)
+        splits, profile, rows, notes, hashes = encoded(roles.people)
         originals = duplicates.originals(hashes, labels)
-        # The papers' datasets keep the papers' plain random split.
-        if originals is not None and config.split is None and config.path is not None:
-            splits = splitting.random_splits_keeping_together(originals, labels, groups.codes, seed)
-            profile, rows, notes, hashes = encoded(splits)
+        if originals is not None and config.split is None:
+            splits, profile, rows, notes, hashes = encoded(linked([roles.people, originals]))
         warnings = profile.warnings + ([] if originals is None else [duplicates.warning(originals, splits)])
+        if roles.person_columns:
+            warnings.append(duplicates.people_warning(roles.people, splits, roles.person_columns))
 
-        descriptions = {name: (roles | profile.descriptions)[name] for name in table.columns}
-        seen = np.unique(hashes[np.isin(splits, (splitting.TRAIN, splitting.VALIDATION))])
-        overlap = float(pd.Series(hashes[splits == splitting.TEST]).isin(seen).mean())
-        schema = TableSchema(config, profile.encoding, classes, splits, checksum(paths), warnings, seen, overlap)
-        return cls(schema, rows, descriptions, notes)
+        descriptions = {name: (roles.left_out | profile.descriptions)[name] for name in table.columns}
+        schema = TableSchema(replace(config, path=None), profile.encoding, classes, checksum(paths), warnings)
+        training = TrainingRows.of(config.path, schema.checksum, splits, hashes)
+        return cls(schema, training, rows, descriptions, reading_notes + notes)
 
     @classmethod
-    def rebuild(cls, schema: TableSchema) -> "Dataset":
+    def rebuild(cls, schema: TableSchema, training: TrainingRows) -> "Dataset":
         """Give an earlier run's rows again, in that run's own split."""
-        paths = _paths(schema.config)
+        config = replace(schema.config, path=training.path)
+        paths = _paths(config)
         if checksum(paths) != schema.checksum:
             raise InputError(
                 f"{', '.join(map(str, paths))} has changed since this run was trained, so its test rows could leak "
                 "into the search. Pass the original file with data=, or train again."
             )
-        table = _read(schema.config, paths)
-        labels, groups = (
-            schema.classes.labels(table, schema.config),
-            Groups.read(table, schema.config, all_present=True),
-        )
-        rows, notes = Rows.encode(table, schema.encoding, schema.config, labels, groups)
-        return cls(schema, rows, {}, notes)
+        table, is_record, _ = _read(config, paths)
+        # Version 1 gave a split to every row, whether or not it was a record.
+        splits = training.splits[is_record] if len(training.splits) == len(is_record) else training.splits
+        if len(splits) != len(table):
+            raise InputError(
+                f"This run read {len(splits):,} rows of {paths[0]}, which has {len(table):,}. Train again."
+            )
+        labels, groups = schema.classes.labels(table, config), Groups.read(table, config, all_present=True)
+        rows, notes = Rows.encode(table, schema.encoding, config, labels, groups)
+        return cls(schema, replace(training, splits=splits), rows, {}, notes)
 
+    @cached_property
+    def group_accuracy(self) -> float | None:
+        """How well the inputs give the group away, where the protected columns are not among them."""
 
-def checksum(paths: Sequence[Path]) -> str:
-    digests = []
-    for path in paths:
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return " ".join(digests)
+        def sample(split: int) -> tuple[Tensor, Tensor]:
+            rows = np.flatnonzero(self.splits == split)
+            return self.rows[torch.from_numpy(rows[:: len(rows) // proxies.SAMPLE_ROWS + 1].copy())][::2]
+
+        hidden = not self.schema.sees_protected
+        return proxies.group_accuracy(sample(splitting.TRAIN), sample(splitting.VALIDATION)) if hidden else None
 
 
 def _paths(config: DatasetConfig) -> list[Path]:
     if config.path is not None:
-        return [check_input(Path(config.path))]
+        return [Path(config.path)]
     if config.name == "meps":
         return [meps.locate(config.sources[0], config.accept_terms)]
     return [sources.locate(source) for source in config.sources]
 
 
-def _read(config: DatasetConfig, paths: list[Path]) -> pd.DataFrame:
-    wanted = [config.target, *as_list(config.protected)]
-    tables = [read_table(path, config, wanted, config.header) for path in paths]
-    if config.path is not None:
-        return tables[0]
-    tables = [table.assign(**source.adds) for table, source in zip(tables, config.sources, strict=True)]
-    return pd.concat(tables, ignore_index=True)
-
-
-def _roles(table: pd.DataFrame, config: DatasetConfig) -> dict[str, str]:
-    """The columns that are not inputs, and why."""
-
-    def named(option: str) -> list[str]:
-        return [find_column(table.columns, name, f"dataset.{option}") for name in as_list(getattr(config, option))]
-
-    if set(named("target")) & set(named("protected")):
-        raise InputError(f"{config.target!r} cannot be both the target and protected. Choose two different columns.")
-    unlisted = [] if config.features is None else table.columns.difference(named("features"))
-    roles = dict.fromkeys([*unlisted, *named("exclude")], "left out as asked")
-    if not config.use_protected:
-        # A repeated header's later columns are the same attribute again.
-        repeats = [
-            name for name in table.columns if name_key(name.removesuffix(" (2)")) in map(name_key, named("protected"))
-        ]
-        roles |= dict.fromkeys(repeats, "protected, and hidden from the model")
-    return roles | dict.fromkeys(named("split"), "split") | dict.fromkeys(named("target"), "target")
+def _read(config: DatasetConfig, paths: list[Path]) -> tuple[pd.DataFrame, np.ndarray, list[str]]:
+    """The records, which of the files' rows they are, and notes on the others."""
+    tables = [read_table(path, config, [config.target, *as_list(config.protected)], config.header) for path in paths]
+    notes = [f"Left out: {describe(table.non_records, 'line')}." for table in tables if table.non_records]
+    frames = [table.records for table in tables]
+    if config.path is None:
+        frames = [frame.assign(**source.adds) for frame, source in zip(frames, config.sources, strict=True)]
+    return pd.concat(frames, ignore_index=True), np.concatenate([table.is_record for table in tables]), notes
 
 
 def _check_splits(splits: np.ndarray, labels: np.ndarray, groups: Groups, classes: Classes) -> None:

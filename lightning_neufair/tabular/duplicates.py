@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from lightning_neufair.support.checks import listing
 from lightning_neufair.tabular.splitting import TEST, TRAIN, UNUSED, VALIDATION
 
 NOTABLE_SHARE = 0.05  # Of one label's rows, which have a duplicate.
@@ -34,6 +35,15 @@ def warning(originals: np.ndarray, splits: np.ndarray) -> str:
         )
     repeats = ((originals != np.arange(len(splits))) & (splits != UNUSED)).sum()
     return (
-        f"{repeats:,} rows are copies of others, and each lies in the same part of the split as its original. They "
+        f"{repeats:,} rows are copies of others, and each lies in the same split as its original. They "
         "count as separate people, so remove them if they are not: the intervals are then too narrow."
     )
+
+
+def people_warning(people: np.ndarray, splits: np.ndarray, columns: list[str]) -> str:
+    """`people` has the first row of each row's person."""
+    used = splits != UNUSED
+    named = f"Going by {listing(columns)}, {used.sum():,} rows are from {len(np.unique(people[used])):,} people."
+    if leaked := np.isin(people[splits == TEST], people[np.isin(splits, (TRAIN, VALIDATION))]).sum():
+        return f"{named} dataset.split has {leaked:,} test rows of people seen in training, which flatters the figures."
+    return f"{named} Each person's rows lie in one split. The intervals count rows, not people, so they are too narrow."

@@ -23,15 +23,16 @@ def prepare_repair(model: Perceptron, dataset: Dataset, **options: Any) -> Repai
     return Repair(checked.scorer(model), validation, extra, test, checked, ProcessGroup())
 
 
-def described(result: RepairResult, dataset: Dataset) -> RepairResult:
+def described(result: RepairResult, dataset: Dataset, group_accuracy: float | None) -> RepairResult:
     """Put the table's own names into a result."""
     schema, names = dataset.schema, list(dataset.rows.group_names)
     result = result.with_setup(
-        data=Path(schema.config.path).name if schema.config.path else schema.config.name,
+        data=Path(dataset.training.path).name if dataset.training.path else schema.config.name,
         data_checksum=schema.checksum,
         labels=[f"{schema.config.target} = {name}" for name in schema.classes.names],
         protected=", ".join(map(str, as_list(schema.config.protected))),
         sees_protected=schema.sees_protected,
+        group_accuracy=group_accuracy,
     )
     return replace(
         result,

@@ -61,7 +61,9 @@ def incomplete_rows(labels: np.ndarray, groups: Groups) -> list[str]:
     if unlabelled := int((labels < 0).sum()):
         notes.append(f"Left out: {counted(unlabelled, 'row')} with no target.")
     if groups.without_group:
-        notes.append(f"Counted toward F1 and no group: {counted(groups.without_group, 'row')} with no protected value.")
+        notes.append(
+            f"Counted toward the scores and no group: {counted(groups.without_group, 'row')} with no protected value."
+        )
     notes += [
         f"{code!r} in {name!r} was taken as missing. If it is a group, train with "
         f"'dataset.merge={{{name}:{{its_name:[{code}]}}}}'."

@@ -1,68 +1,50 @@
-"""What a run stores about its table."""
+"""What a run's model stores about its table."""
 
+import hashlib
+import json
+import math
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
-import pandas as pd
-import torch
 
 from lightning_neufair.support.records import Keys, check_format, reporting_damage
 from lightning_neufair.tabular.config import DatasetConfig, Source, as_list
 from lightning_neufair.tabular.features.encoding import CategoricalColumn, Encoding, NumericColumn
 from lightning_neufair.tabular.features.targets import Classes
 from lightning_neufair.tabular.features.text import name_key
-from lightning_neufair.tabular.splitting import TEST, TRAIN, VALIDATION
 
-FORMAT, VERSION = "lightning_neufair table", 1
-SUSPICIOUS_OVERLAP = 0.05  # Beyond the share of rows that repeat by chance.
-COMMON_OVERLAP = 0.5
+FORMAT, VERSION = "lightning_neufair table", 2
 
-SCHEMA = Keys("checksum", "warnings", "chance_overlap")
+SCHEMA = Keys("checksum", "warnings")
 CONFIG = Keys(
-    *("separator", "encoding", "sheet", "decimal", "day_first", "name", "path", "accept_terms", "header"),
-    *("target", "positive", "favorable", "protected", "cuts", "merge", "groups", "split"),
+    *("separator", "encoding", "sheet", "decimal", "day_first", "name", "accept_terms", "header"),
+    *("target", "positive", "favorable", "protected", "cuts", "merge", "groups", "split", "person"),
     *("features", "exclude", "categorical", "use_protected", "max_dropped"),
 )
 SOURCE = Keys("file", "url", "sha256", "archive", "archive_sha256", "adds")
 NUMERIC = Keys(
-    "name", "is_date", "low", "high", "mean", "scale", "flags_missing", "precedents", spelling="value_format"
+    "name", "is_date", "low", "high", "mean", "scale", "flags_missing", "precedents", "sizes", spelling="value_format"
 )
-CATEGORICAL = Keys("name", "keys", "rare")
+CATEGORICAL = Keys("name", "keys", "has_rare")
 CLASSES = Keys("names", "favorable")
 
 
 @dataclass(frozen=True)
 class TableSchema:
-    """Everything about the data that a checkpoint needs in order to score new rows, or to be repaired again."""
+    """What scoring needs to know of the table. It is shipped, so it singles out no person and no machine."""
 
-    config: DatasetConfig
+    config: DatasetConfig  # Without its path.
     encoding: Encoding
     classes: Classes
-    splits: np.ndarray  # Each of the table's rows' split.
     checksum: str
     warnings: list[str]
-    seen: np.ndarray  # Hashes of the training and validation rows.
-    chance_overlap: float  # The share of test rows that equal one of those.
 
     @property
     def sees_protected(self) -> bool:
         return bool({*map(name_key, as_list(self.config.protected))} & {*map(name_key, self.encoding.names)})
 
-    def unseen_rows(self, hashes: np.ndarray, split_alike: bool) -> tuple[np.ndarray, list[str]]:
-        """Mark a table's rows that training and the search did not see, with notes on how that was told."""
-        new = ~pd.Series(hashes).isin(self.seen).to_numpy()
-        if split_alike and not new[np.isin(self.splits, (TRAIN, VALIDATION))].any():
-            note = "This is the table that the model was trained on, so the report covers its test rows alone."
-            return self.splits == TEST, [note]
-        if 1 - new.mean() > self.chance_overlap + SUSPICIOUS_OVERLAP:
-            return new, [f"{(~new).sum():,} rows equal training or validation rows, and are left out of the report."]
-        doubt = "Rows repeat so often here that training rows cannot be recognised. The report takes all as new."
-        return np.ones_like(new), [doubt] * (self.chance_overlap > COMMON_OVERLAP)
-
     def to_record(self) -> dict[str, Any]:
         encoding = self.encoding
-        return SCHEMA.write(self) | {
+        record = SCHEMA.write(self) | {
             "format": FORMAT,
             "version": VERSION,
             "recipe": CONFIG.write(self.config) | {"sources": list(map(SOURCE.write, self.config.sources))},
@@ -72,14 +54,17 @@ class TableSchema:
                 "decimal_mark": encoding.decimal_mark,
             },
             "classes": CLASSES.write(self.classes),
-            "parts": torch.tensor(self.splits),
-            "seen": torch.tensor(self.seen),
         }
+        return record | {"sha256": _digest(record)}
 
     @classmethod
     def from_record(cls, record: object, source: object) -> "TableSchema":
         stored = check_format(record, FORMAT, VERSION, source)
         with reporting_damage(source):
+            if stored["version"] == 1:
+                stored = _from_version_1(stored)
+            elif stored["sha256"] != _digest({key: value for key, value in stored.items() if key != "sha256"}):
+                raise KeyError("its checksum does not match")
             config, encoding = stored["recipe"], stored["encoding"]
             sources = [Source(**SOURCE.read(each)) for each in config["sources"]]
             return cls(
@@ -91,6 +76,22 @@ class TableSchema:
                     decimal_mark=encoding["decimal_mark"],
                 ),
                 classes=Classes(**CLASSES.read(stored["classes"])),
-                splits=stored["parts"].numpy(),
-                seen=stored["seen"].numpy(),
             )
+
+
+def _digest(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record).encode()).hexdigest()
+
+
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 listed rare values, knew no column's usual size, and took label 1 for the favourable one."""
+    encoding, said = stored["encoding"], stored["recipe"]["favorable"] is not None
+    quantities = [
+        each | {"sizes": [0.0, math.hypot(each["mean"], each["scale"]), max(-each["low"], each["high"])]}
+        for each in encoding["quantities"]
+    ]
+    categories = [each | {"has_rare": bool(each["rare"])} for each in encoding["categories"]]
+    return stored | {
+        "encoding": encoding | {"quantities": quantities, "categories": categories},
+        "classes": stored["classes"] | ({} if said else {"favorable": None}),
+    }

@@ -24,6 +24,8 @@ def random_splits(labels: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarr
     splits = np.full(len(labels), UNUSED, dtype=np.int8)
     rows = np.flatnonzero(labels >= 0)
     strata = Targets.of(groups, labels, groups.max() + 1)[rows].cells
+    if np.bincount(strata).max() < len(FOLDS):
+        raise InputError(f"There are only {len(rows)} different people to split. Check dataset.person, or add rows.")
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # About cells with under five rows.
         folds = StratifiedKFold(len(FOLDS), shuffle=True, random_state=seed).split(strata, strata)
         for split, (_, fold) in zip(FOLDS, folds, strict=True):
@@ -34,8 +36,13 @@ def random_splits(labels: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarr
 def random_splits_keeping_together(
     originals: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int
 ) -> np.ndarray:
-    """Split the original rows, and give each copy its original's split."""
-    return random_splits(np.where(originals == np.arange(len(labels)), labels, -1), groups, seed)[originals]
+    """Give the rows that share an original, as copies or as one person's, the same split."""
+    labelled = np.flatnonzero(labels >= 0)
+    leaders = np.full(len(labels), -1)
+    leaders[originals[labelled[::-1]]] = labelled[::-1]  # The first of each set's rows that has a label.
+    rows = np.arange(len(labels))
+    splits = random_splits(np.where(leaders[originals] == rows, labels, -1), groups, seed)
+    return np.where(labels >= 0, splits[leaders[originals]], UNUSED).astype(np.int8)
 
 
 def given_splits(column: pd.Series, labels: np.ndarray) -> np.ndarray:

@@ -136,6 +136,6 @@ def test_what_would_stop_the_write_shows_before_training(build, others, message)
 
 
 def test_a_remote_path_with_brackets(tmp_path):
-    _, model = fit(saver := best(dirpath=f"memory://{tmp_path.name}/lr=[0.1]"), callback := repairing())
+    _, model = fit(saver := best(dirpath=f"memory://{tmp_path.name}/lr=[0.1]", save_top_k=-1), callback := repairing())
     assert_repaired(callback, model)
     assert nf.load_result(saver.best_model_path).mask == callback.result.mask

@@ -57,7 +57,7 @@ def test_help_imports_no_torch():
 
 
 def test_a_fault_of_ours_is_not_presented_as_the_users(command, monkeypatch):
-    monkeypatch.setattr("lightning_neufair.cli.runs.check_unused", lambda folder: int("ours"))
+    monkeypatch.setattr("lightning_neufair.cli.runs.latest", lambda folder: int("ours"))
     monkeypatch.setenv("HYDRA_FULL_ERROR", "")
     with pytest.raises(SystemExit) as stop:
         command("repair")

@@ -26,7 +26,9 @@ def random_rows(seed, groups, rows=900):
 
 
 def figures(decided, labels, group, groups, **criteria):
-    return Metrics(Targets.of(group, labels, groups).count(decided), list(range(groups)), Criteria(**criteria))
+    return Metrics(
+        Targets.of(group, labels, groups).count(decided), list(range(groups)), Criteria(**{"favorable": 1} | criteria)
+    )
 
 
 @pytest.mark.parametrize("groups", range(2, 11))

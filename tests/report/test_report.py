@@ -37,7 +37,7 @@ class Page(HTMLParser):
 
 
 def test_held_out_figures_lead_and_only_they_have_intervals_after_the_repair():
-    result = repair()
+    result = repair(favorable=1)
     assert "larger than chance" in result.to_dict()["verdict"]
     assert str(result).index("held out") < str(result).index("searched")
     assert result.holdout.intervals["gap"].change.high < 0

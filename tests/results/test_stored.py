@@ -46,3 +46,12 @@ def test_a_version_2_mask_tunes_and_undoes_its_model():
     assert same_weights(state, saved["repaired"])
     mask.undo(state)
     assert same_weights(state, saved["original"])
+
+
+def test_a_version_1_run_is_saved_again_without_its_rows_and_path(tmp_path):
+    run, table = nf.TableModel.load(VERSION_1), pd.read_csv(VERSION_1 / "scored.csv").iloc[:, :-2]
+    run.save(tmp_path / "model.ckpt")
+    again = nf.TableModel.load(tmp_path)
+    pd.testing.assert_frame_equal(again.predict(table), run.predict(table))
+    assert (again.training.path, again.training.splits.tolist()) == (run.training.path, run.training.splits.tolist())
+    assert "'path'" not in repr(torch.load(tmp_path / "model.ckpt", weights_only=True))

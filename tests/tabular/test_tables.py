@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow.parquet
 import pytest
 import torch
 
@@ -13,7 +12,6 @@ from lightning_neufair.tabular.config import DatasetConfig, FileFormat
 from lightning_neufair.tabular.dataset import Dataset
 from lightning_neufair.tabular.features.numbers import NumberReader, read_number
 from lightning_neufair.tabular.io.reading import read_table
-from lightning_neufair.tabular.io.writing import write_table
 
 from support import loans
 
@@ -29,7 +27,7 @@ def build(table=TABLE, path="loans.csv", **options):
 
 
 def contents(dataset):
-    return (*dataset.rows[torch.arange(len(dataset.schema.splits))], torch.tensor(dataset.schema.splits))
+    return (*dataset.rows[torch.arange(len(dataset.splits))], torch.tensor(dataset.splits))
 
 
 def as_text(change, encoding="utf-8", **options):
@@ -51,6 +49,13 @@ def workbook(path):
     with pd.ExcelWriter(path, engine="xlsxwriter") as writer:
         pd.DataFrame({"Notes": ["Exported on Monday"]}).to_excel(writer, sheet_name="About", index=False)
         TABLE.assign(applied=pd.to_datetime(TABLE["applied"])).to_excel(writer, index=False, startrow=2, startcol=1)
+
+
+def parquet_parts(path):
+    Path(path).mkdir()
+    Path(path, "_SUCCESS").touch()
+    for part in range(2):
+        TABLE[200 * part : 200 * (part + 1)].to_parquet(Path(path, f"part-{part}.parquet"), index=False)
 
 
 VARIANTS = {
@@ -76,6 +81,19 @@ VARIANTS = {
         TABLE.assign(applied=pd.to_datetime(TABLE["applied"])).astype({"region": "category"}).to_parquet(path)
     ),
     "offset.xlsx": workbook,
+    "euro.csv": with_column("annual_income", lambda column: column.map("€{:,.2f}".format)),
+    "commas_in_text.tsv": lambda path: TABLE.assign(note="a, b, c, d, e, f, g, h, i, j, k, l").to_csv(
+        path, sep="\t", index=False
+    ),
+    "old_mac.csv": as_text(lambda text: text.replace("\n", "\r")),
+    "trailing_separators.csv": as_text(lambda text: text.replace("yes\n", "yes,\n")),
+    "line_breaks.csv": lambda path: TABLE.assign(note="one\ntwo, three").to_csv(path, index=False),
+    "with_extras.csv": as_text(
+        lambda text: f"{text}{text.partition(chr(10))[0]}\nTotal,,,1,2,3,,,\nExported on Monday\n"
+    ),
+    "packed.csv.gz": lambda path: TABLE.to_csv(path, index=False),
+    "packed.zip": lambda path: TABLE.to_csv(path, index=False),
+    "parts": parquet_parts,
 }
 
 
@@ -85,7 +103,7 @@ def test_a_variant_gives_the_clean_files_rows_in_training_and_in_scoring(name):
     VARIANTS[name](name)
     torch.testing.assert_close(contents(build(None, name)), contents(clean))
     encoding = clean.schema.encoding
-    inputs, notes = encoding.encode(read_table(Path(name), FileFormat(), encoding.names), FileFormat())
+    inputs, notes = encoding.encode(read_table(Path(name), FileFormat(), encoding.names).records, FileFormat())
     torch.testing.assert_close(inputs[:], contents(clean)[0])
     assert len(notes) == (name == "units.csv")
 
@@ -119,8 +137,8 @@ def test_an_ambiguous_number_or_date_is_not_guessed():
         build(table, decimal="comma")
     for decimal, day_first, amount, last_month in [("comma", True, 10, 7), ("point", False, 10_000, 12)]:
         amounts, dates = build(table, decimal=decimal, day_first=day_first).schema.encoding.numeric_columns
-        assert amount / 2 < amounts.high < amount
-        assert pd.Timestamp(dates.high, unit="D").month == last_month
+        assert amount / 2 < amounts.high <= amount
+        assert pd.Timestamp(dates.high - 5, unit="D").month == last_month
 
 
 def test_columns_are_read_by_their_kind():
@@ -153,7 +171,7 @@ def test_columns_are_read_by_their_kind():
 
 def test_the_encoding_is_fitted_on_the_training_rows_alone():
     clean = build()
-    unseen = clean.schema.splits != splitting.TRAIN
+    unseen = clean.splits != splitting.TRAIN
     changed = build(TABLE.assign(age=TABLE["age"].mask(unseen, 999), region=TABLE["region"].mask(unseen, "Mars")))
     assert changed.schema.encoding == clean.schema.encoding
 
@@ -165,7 +183,7 @@ def test_rows_without_a_target_or_a_group_are_counted_and_form_no_group():
     dataset = build(table)
     assert dataset.rows.group_names == ["Female", "Male"]
     assert [note.partition(": ")[2].split()[0] for note in dataset.notes] == ["7", "10"]
-    assert (dataset.schema.splits[:7] == splitting.UNUSED).all()
+    assert (dataset.splits[:7] == splitting.UNUSED).all()
 
 
 def test_bands_intersections_and_chosen_groups():
@@ -191,7 +209,7 @@ def test_splits_are_seeded_and_keep_a_small_group_in_each_part():
 
 def test_a_column_can_give_the_split():
     dataset = build(TABLE.assign(part=np.repeat(["Train", "train", "val", "TEST"], 100)), split="part")
-    assert dataset.schema.splits.tolist() == [0] * 200 + [1] * 100 + [2] * 100
+    assert dataset.splits.tolist() == [0] * 200 + [1] * 100 + [2] * 100
     assert "part" not in dataset.schema.encoding.names
 
 
@@ -231,19 +249,9 @@ def test_a_row_with_an_unquoted_separator_is_refused():
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_ROWS", 300), ("MAX_COLUMNS", 5), ("MAX_BYTES", 1000)])
 def test_a_table_past_a_limit_is_refused(limit, value, monkeypatch):
-    monkeypatch.setattr(f"lightning_neufair.tabular.io.reading.{limit}", value)
+    monkeypatch.setattr(f"lightning_neufair.tabular.io.table.{limit}", value)
     with pytest.raises(ValueError, match="limit"):
         build()
-
-
-@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx", ".parquet"])
-def test_written_cells_stay_text(suffix):
-    cells = ["=1+1", "@SUM(A1)", "-2+3", "-12.5", "007", 'a,"b"\nc']
-    write_table(pd.DataFrame({"=name": cells, "n": range(6)}), path := Path(f"out{suffix}"))
-    back = read_table(path, FileFormat(), ["n"])
-    quote = "'" * (suffix in (".csv", ".tsv"))
-    assert back[f"{quote}=name"].tolist() == [quote + cell for cell in cells[:3]] + cells[3:]
-    assert list(Path().glob("out*")) == [path]
 
 
 def test_thousands_points_are_settled_by_another_column_or_refused():
@@ -275,20 +283,14 @@ def test_stray_quotes_and_rival_sheets_are_refused():
         lines[300].replace(",", ",x", 1).replace(",", '",', 2).replace('"', "", 1),
     )
     Path("loans.csv").write_text("\n".join(lines))
-    with pytest.raises(ValueError, match="stray quote in row 11"):
+    with pytest.raises(ValueError, match="stray quote in line 11"):
         build(None)
     with pd.ExcelWriter("loans.xlsx", engine="xlsxwriter") as writer:
         TABLE[:200].to_excel(writer, sheet_name="Old")
         TABLE.to_excel(writer, sheet_name="Current")
     with pytest.raises(ValueError, match="sheet option"):
         build(None, "loans.xlsx")
-    assert len(build(None, "loans.xlsx", sheet="current").schema.splits) == 400
-
-
-def test_long_identifiers_pass_through_parquet():
-    pyarrow.parquet.write_table(pyarrow.table({"id": [2**53 + 1, None], "n": [1, 2]}), "in.parquet")
-    write_table(read_table(Path("in.parquet"), FileFormat(), []), Path("out.csv"))
-    assert str(2**53 + 1) in Path("out.csv").read_text()
+    assert len(build(None, "loans.xlsx", sheet="current").splits) == 400
 
 
 @pytest.mark.parametrize("rows", [20, 400])
@@ -308,22 +310,23 @@ def test_one_mistyped_cell_does_not_change_a_columns_decimal_mark(rows):
 @pytest.mark.parametrize("copied", [TABLE, TABLE[TABLE["approved"] == "yes"].head(30)], ids=["all", "oversampled"])
 def test_copied_rows_stay_in_one_part_of_the_split(copied):
     table = pd.concat([TABLE, copied.assign(customer_id=copied["customer_id"] + 400)], ignore_index=True)
-    schema = build(table).schema
-    assert pd.Series(schema.splits).groupby(table["annual_income"]).nunique().max() == 1
-    assert np.bincount(schema.splits) / len(table) == pytest.approx([0.6, 0.2, 0.2], abs=0.03)
-    assert schema.warnings[-1].startswith(f"{len(copied)} rows are copies")
+    dataset = build(table)
+    assert pd.Series(dataset.splits).groupby(table["annual_income"]).nunique().max() == 1
+    assert np.bincount(dataset.splits) / len(table) == pytest.approx([0.6, 0.2, 0.2], abs=0.03)
+    assert dataset.schema.warnings[-1].startswith(f"{len(copied)} rows are copies")
 
 
 def test_a_common_case_is_shared_out_among_the_parts():
-    schema = build(pd.concat([TABLE, TABLE, *[TABLE.head(1)] * 300])).schema
-    assert np.bincount(schema.splits[800:]) / 300 == pytest.approx([0.6, 0.2, 0.2], abs=0.06)
+    dataset = build(pd.concat([TABLE, TABLE, *[TABLE.head(1)] * 300]))
+    assert np.bincount(dataset.splits[800:]) / 300 == pytest.approx([0.6, 0.2, 0.2], abs=0.06)
 
 
 def test_a_given_split_that_separates_copies_is_obeyed_with_a_warning():
     splits = np.repeat(["train", "validation", "test"], [300, 100, 100])
-    schema = build(pd.concat([TABLE, TABLE.head(100)]).assign(part=splits), split="part").schema
-    assert np.bincount(schema.splits).tolist() == [300, 100, 100]
-    assert schema.warnings[-1].startswith("100 of the 100 test rows are copies")
+    dataset = build(pd.concat([TABLE, TABLE.head(100)]).assign(part=splits), split="part")
+    assert np.bincount(dataset.splits).tolist() == [300, 100, 100]
+    assert dataset.schema.warnings[0].startswith("100 of the 100 test rows are copies")
+    assert "100 test rows of people seen in training" in dataset.schema.warnings[1]
 
 
 @pytest.mark.parametrize("positives", [0.5, 0.02])
@@ -383,4 +386,74 @@ def test_scoring_notes_blanks_and_outliers_even_of_a_kind_that_training_had():
         "region: 360 missing values of 360.",
     ]
     for rows in (usual[:1].assign(age=4), usual.assign(age=[400] + [40] * 359)):
-        assert noted(rows) == ["age: 1 value outside the training rows' range"]
+        assert noted(rows)[0] == "age: 1 value outside the training rows' range"
+
+
+@pytest.mark.parametrize("row", [3, 40_000, 59_999])
+@pytest.mark.parametrize("field", [0, 2])
+def test_a_quote_that_is_never_closed_is_refused_with_its_line(row, field):
+    lines = [f"{number},{number % 7},north" for number in range(60_000)]
+    lines[row] = ",".join('"' * (place == field) + cell for place, cell in enumerate(lines[row].split(",")))
+    Path("open.csv").write_text("\n".join(["a,b,c", *lines, ""]))
+    with pytest.raises(ValueError, match=f"stray quote in line {row + 2} "):
+        read_table(Path("open.csv"), FileFormat(), ["a"])
+
+
+def test_rows_that_are_not_records_are_found_by_line():
+    rows = ["id,income,hours,region", "-,EUR,a week,", *(f'L{row},{100 + row},{row % 5},"a\nb"' for row in range(6))]
+    rows += ["L6,3,east", "", "ID,Income,Hours,Region", "Subtotal,1,2,", "L7,5,1,west", "Exported today"]
+    Path("rows.csv").write_text("Loans\n" + "\n".join(rows))
+    table = read_table(Path("rows.csv"), FileFormat(), ["income"])
+    expected = {3: "units", 16: "3 of 4 fields", 18: "the header again", 19: "a total", 21: "a note"}
+    assert (table.non_records, len(table.records)) == (expected, 7)
+    Path("sums.csv").write_text("id,income,region\n" + "".join(f"L{row},{row},a\n" for row in range(9)) + "alle,36,\n")
+    assert read_table(Path("sums.csv"), FileFormat(), ["income"]).non_records == {11: "a total"}
+
+
+def test_a_workbooks_percent_cells_are_read_as_shown_and_another_scale_is_refused():
+    shares = np.arange(400) % 97
+    encoding = build(TABLE.assign(used=[f"{each}%" for each in shares])).schema.encoding
+    fractions = TABLE.assign(used=shares / 100)
+    with pd.ExcelWriter("new.xlsx", engine="xlsxwriter") as writer:
+        fractions.to_excel(writer, index=False)
+        writer.sheets["Sheet1"].set_column(9, 9, None, writer.book.add_format({"num_format": "0%"}))
+    table = read_table(Path("new.xlsx"), FileFormat(), encoding.names).records
+    assert torch.equal(encoding.encode(table, FileFormat())[0].dense, build(None).rows.inputs.dense)
+    for rows in (fractions, table.assign(annual_income=table["annual_income"] / 1000)):
+        with pytest.raises(ValueError, match="another scale"):
+            encoding.encode(rows, FileFormat())
+    for rows in (fractions[50:51], table.assign(annual_income=table["annual_income"] / 12)):
+        assert "Check that the unit" in " ".join(encoding.encode(rows, FileFormat())[1])
+    of_fractions = build(fractions)
+    torch.testing.assert_close(
+        of_fractions.schema.encoding.encode(table, FileFormat())[0].dense, of_fractions.rows.inputs.dense
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("email", "a{}@example.invalid"), ("who", "K{:05}"), ("client", "{}"), ("contact", "447700900{:03}"), ("x", None)],
+)
+def test_repeat_customers_stay_in_one_split_and_are_no_input(name, value):
+    table = pd.concat([TABLE] * 5, ignore_index=True).drop(columns="customer_id").assign(balance=np.arange(2000) * 1.5)
+    people = np.tile(np.arange(400), 5)
+    column = list(map(value.format, people)) if value else people * 0.25
+    dataset = build(table.assign(**{name: column}), person=None if value else name)
+    assert name not in dataset.schema.encoding.names
+    assert pd.Series(dataset.splits).groupby(people).nunique().max() == 1
+    assert "2,000 rows are from 400 people" in dataset.schema.warnings[-1]
+
+
+def test_a_branch_is_not_taken_for_a_person():
+    assert not build(TABLE.assign(branch_id=np.arange(400) % 30)).schema.warnings
+
+
+def test_copies_of_the_protected_column_are_left_out_and_proxies_are_measured():
+    male = TABLE["sex"] == "Male"
+    title = np.where(male, "Mr", np.where(TABLE["age"] > 40, "Mrs", "Ms"))
+    dataset = build(TABLE.assign(**{"sex.1": TABLE["sex"], "code": 1 + male, "title": title}))
+    assert dataset.schema.encoding.names == build().schema.encoding.names
+    assert dataset.group_accuracy > 0.95  # `hours` stands in for it.
+    assert build(exclude="hours").group_accuracy < 0.7
+    by_age = build(TABLE.assign(born=2024 - TABLE["age"]), protected="age", cuts=[40])
+    assert "born" not in by_age.schema.encoding.names

@@ -15,6 +15,8 @@ from lightning_neufair.tabular.features.numbers import CURRENCY, NumberReader, i
 from lightning_neufair.tabular.features.text import MISSING_INPUT, Categories, find_column, value_key
 
 OUTSIDE_SHARE = 0.05  # Of a column's values, beyond which clipping is noted.
+ROWS_TO_TELL_A_SCALE = 20
+DOUBTFUL_SCALE, OTHER_SCALE = 2.0, 30.0  # Ratios between a column's median size and training's.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class NumericColumn:
     scale: float
     flags_missing: bool
     precedents: dict[str, str] = field(default_factory=dict)  # See `NumberReader.precedents`.
+    sizes: list[float] = field(
+        default_factory=list
+    )  # Roughly, a small, a middling and a large value's distance from 0.
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class CategoricalColumn:
 
     name: str
     keys: list[str]
-    rare: list[str] = field(default_factory=list)  # Values that training saw too seldom to learn from.
+    has_rare: bool = False  # Whether training saw other values too, which are not stored.
 
     def slots(self, values: Categories) -> np.ndarray:
         places = {key: place for place, key in enumerate(self.keys)}
@@ -112,9 +117,12 @@ class Encoding:
             else:
                 unit = numeric.value_format or numbers.unit(column.name)
                 values = numbers.read(column.name, unit, numeric.precedents)
-                if unit != numeric.value_format and unit not in CURRENCY:
+                if unit == "%" != numeric.value_format and max(-numeric.low, numeric.high) <= 2:
+                    values = values / 100  # Training had fractions, as a workbook's percent cells are.
+                elif unit != numeric.value_format and unit not in CURRENCY:
                     notes.append(f"{numeric.name}: the unit {unit!r} is ignored. Check that training used the same.")
             notes += _numeric_notes(numeric, column, values, new)
+            notes += _scale_notes(numeric, values) if new and not numeric.is_date else []
             dense[:, position] = np.nan_to_num((values.clip(numeric.low, numeric.high) - numeric.mean) / numeric.scale)
             if numeric.flags_missing:
                 dense[:, position + 1] = np.isnan(values)
@@ -159,12 +167,29 @@ def _numeric_notes(numeric: NumericColumn, column: pd.Series, values: np.ndarray
     return notes
 
 
+def _scale_notes(numeric: NumericColumn, values: np.ndarray) -> list[str]:
+    """Refuse a column that is clearly on another scale than in training, and point out one that may be."""
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    if not len(sizes) or not numeric.sizes:
+        return []
+    (small, usual, large), size = numeric.sizes, float(np.median(sizes))
+    ratio, many = max(size / usual, usual / size), len(sizes) >= ROWS_TO_TELL_A_SCALE
+    unit = f" in {numeric.value_format!r}" if numeric.value_format else ""
+    found = f"its values are around {size:.3g}, and training's were around {usual:g}{unit}"
+    if many and ratio > OTHER_SCALE:
+        raise InputError(f"Column {numeric.name!r} is on another scale: {found}. Convert it to training's unit.")
+    doubtful = (many and ratio > DOUBTFUL_SCALE) or not small / 2 <= size <= 2 * large
+    return [f"{numeric.name}: {found}. Check that the unit is the same."] * doubtful
+
+
 def _category_notes(category: CategoricalColumn, values: Categories, new: bool) -> list[str]:
-    known, notes = {*category.keys, *category.rare}, []
+    known, notes = set(category.keys), []
     sizes = zip(values.keys, values.names, values.sizes(), strict=True)
-    if unseen := {name: int(size) for key, name, size in sizes if key not in known}:
+    unseen = {name: int(size) for key, name, size in sizes if key not in known}
+    if unseen and (new or not category.has_rare):
         rows = counted(sum(unseen.values()), "row")
-        notes.append(f"{category.name}: {rows} with a value that training did not see ({listing(unseen, 3)}).")
+        seen = "saw too seldom or never" if category.has_rare else "did not see"
+        notes.append(f"{category.name}: {rows} with a value that training {seen} ({listing(unseen, 3)}).")
     if (empty := int((values.codes < 0).sum())) and (new or "" not in known):
         notes.append(f"{category.name}: {counted(empty, 'missing value')} of {len(values.codes):,}.")
     return notes

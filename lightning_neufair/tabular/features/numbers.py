@@ -139,6 +139,10 @@ class NumberReader:
         """The decimal marks that some column shows beyond doubt."""
         return {text.own_mark for text in self._texts.values() if text.is_numeric and text.own_mark}
 
+    def table_mark(self, otherwise: str) -> str:
+        """The decimal mark in which to add a number to the table."""
+        return self.decimal or (next(iter(self.marks)) if len(self.marks) == 1 else otherwise)
+
     def is_numeric(self, name: str) -> bool:
         return name not in self._texts or self._texts[name].is_numeric
 

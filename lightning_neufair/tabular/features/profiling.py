@@ -1,6 +1,6 @@
 """Deciding how each column is read, and fitting its encoding on the training rows alone."""
 
-import re
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -12,25 +12,31 @@ from lightning_neufair.support.errors import InputError
 from lightning_neufair.tabular.config import FileFormat
 from lightning_neufair.tabular.features import dates
 from lightning_neufair.tabular.features.encoding import CategoricalColumn, Encoding, NumericColumn
+from lightning_neufair.tabular.features.identifiers import MOST_CATEGORIES
 from lightning_neufair.tabular.features.numbers import NumberReader
 from lightning_neufair.tabular.features.text import MISSING_INPUT, Categories, name_key
 
-MOST_CATEGORIES = 100  # Inputs for one column. Rarer values set none.
-FEWEST_CATEGORY_ROWS = 5  # For a category to get an input.
+FEWEST_CATEGORY_ROWS = 5  # From different people, for a category to get an input.
 MAX_INPUTS = 20_000
 CLIPPED_SHARE = 0.001
 LEAK_ACCURACY = 0.95
-IDENTIFIER_NAME = re.compile(r"(?i:(^|[\s_.-])(id|uuid|key)$)|[a-z](Id|ID)$")
-NUMBER_NAME = re.compile(r"(?i)(number|[\s_.-](no|nr|num))\.?$")
 
 
 class Profile:
     """The encoding of the training rows, with a description of each column and warnings about some."""
 
-    def __init__(self, table: pd.DataFrame, labels: np.ndarray, categorical: Collection[Any], form: FileFormat) -> None:
+    def __init__(
+        self,
+        table: pd.DataFrame,
+        labels: np.ndarray,
+        people: np.ndarray,
+        categorical: Collection[Any],
+        form: FileFormat,
+    ) -> None:
         self.descriptions: dict[str, str] = {}
         self.warnings: list[str] = []
         self._labels = labels
+        self._one_row_each = np.unique(people, return_index=True)[1]
         numbers = NumberReader(table.drop(columns=list(categorical)), form.decimal)
         columns: list[NumericColumn | CategoricalColumn | None] = []
         # Sorted, so that the order of the file's columns does not change the model.
@@ -44,8 +50,6 @@ class Profile:
                 columns.append(numeric and replace(numeric, precedents=numbers.precedents(name)))
             elif value_format := dates.find_format(column, form.day_first):
                 columns.append(self._numeric(name, dates.read_days(column, value_format), True, value_format))
-            elif numbers.looks_unique(name):
-                self.descriptions[name] = "left out as identifiers or free text"
             else:
                 columns.append(self._category(name, column))
         self.encoding = Encoding(
@@ -54,7 +58,10 @@ class Profile:
             numbers.decimal or ("," if numbers.marks == {","} else "."),
         )
         if not self.encoding.width:
-            reasons = "; ".join(f"{name} ({why})" for name, why in self.descriptions.items()) or "there are none"
+            reasons = (
+                "; ".join(f"{name} ({why})" for name, why in self.descriptions.items())
+                or "all are identifiers, protected or excluded"
+            )
             raise InputError(f"No column is left to learn from: {reasons}. Add columns, or exclude fewer.")
         if self.encoding.width > MAX_INPUTS:
             raise InputError(
@@ -68,12 +75,10 @@ class Profile:
         if not len(present) or (present.min() == present.max() and not missing.any()):
             self.descriptions[name] = "left out as constant or empty"
             return None
-        if not is_date and _is_identifier(name, present):
-            self.descriptions[name] = "left out as identifiers or free text"
-            return None
         low, high = np.quantile(present, [CLIPPED_SHARE, 1 - CLIPPED_SHARE], method="nearest")
         if low == high:
             low, high = present.min(), present.max()
+        low, high = _rounded_outward(low, high)
         clipped = present.clip(low, high)
         self.descriptions[name] = (
             f"dates as {value_format}" if is_date else "numbers"
@@ -83,22 +88,30 @@ class Profile:
         bins = np.searchsorted(edges, values[sample], "left") + np.searchsorted(edges, values[sample], "right")
         self._check_for_leak(name, np.where(missing[sample], -1, bins), self._labels[sample])
         mean, scale = float(clipped.mean()), float(clipped.std()) or 1.0
-        return NumericColumn(name, is_date, value_format, float(low), float(high), mean, scale, bool(missing.any()))
+        return NumericColumn(
+            name,
+            is_date,
+            value_format,
+            float(low),
+            float(high),
+            mean,
+            scale,
+            bool(missing.any()),
+            sizes=_usual_sizes(present[sample]),
+        )
 
     def _category(self, name: str, column: pd.Series) -> CategoricalColumn | None:
         values = Categories(column, MISSING_INPUT)
-        keys, sizes = [*values.keys, ""], np.append(values.sizes(), (values.codes < 0).sum())
+        keys = [*values.keys, ""]
+        sizes = np.bincount(values.codes[self._one_row_each] % len(keys), minlength=len(keys))
         commonest = np.argsort(-sizes, kind="stable")[:MOST_CATEGORIES]
         kept = sorted(keys[index] for index in commonest if sizes[index] >= FEWEST_CATEGORY_ROWS)
         if (sizes > 0).sum() < 2 or not kept:
             self.descriptions[name] = "left out as constant or empty" if kept else "left out, with no common value"
             return None
-        category = CategoricalColumn(
-            name, kept, sorted({key for key, size in zip(keys, sizes, strict=True) if size} - {*kept})
-        )
-        self.descriptions[name] = f"categories; {len(kept)}" + f", and {len(category.rare):,} rare" * bool(
-            category.rare
-        )
+        rare = int((sizes > 0).sum()) - len(kept)
+        category = CategoricalColumn(name, kept, has_rare=rare > 0)
+        self.descriptions[name] = f"categories; {len(kept)}" + f", and {rare:,} rare" * bool(rare)
         self._check_for_leak(name, category.slots(values), self._labels)
         return category
 
@@ -112,11 +125,13 @@ class Profile:
             )
 
 
-def _is_identifier(name: str, values: np.ndarray) -> bool:
-    if (values % 1).any():
-        return False
-    distinct = len(pd.unique(values))
-    # The training rows are only a part of a serial number's range.
-    serial = distinct == len(values) >= 50 and np.ptp(values) < 2 * len(values)
-    numbered = NUMBER_NAME.search(name) and distinct > 0.95 * len(values)
-    return bool(serial or numbered or (IDENTIFIER_NAME.search(name) and distinct > 20))
+def _rounded_outward(low: float, high: float) -> tuple[float, float]:
+    """A bound is stored with the model, and must not be one person's own amount or birth date."""
+    digits = -math.floor(math.log10((high - low or abs(high) or 1) / 30))
+    step = 10.0**-digits
+    return round(math.floor(low / step) * step, digits), round(math.ceil(high / step) * step, digits)
+
+
+def _usual_sizes(values: np.ndarray) -> list[float]:
+    sizes = np.abs(values[values != 0])
+    return [float(f"{each:.2g}") for each in np.quantile(sizes, [0.05, 0.5, 0.95])] if len(sizes) else []

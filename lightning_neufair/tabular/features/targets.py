@@ -71,7 +71,7 @@ class Classes:
     """The target's two values, as labels 0 and 1."""
 
     names: list[str]
-    favorable: int
+    favorable: int | None  # None where it was not said.
 
     @classmethod
     def find(cls, table: pd.DataFrame, config: DatasetConfig) -> "Classes":
@@ -81,14 +81,16 @@ class Classes:
             sizes = sorted(zip(values.sizes().tolist(), values.names, strict=True), reverse=True)
             found = ", ".join(f"{value!r} in {size:,} rows" for size, value in sizes[:6]) + ", ..." * (len(sizes) > 6)
             raise InputError(
-                f"The target {name!r} must have two values, and has {len(sizes)} ({found}). Remove stray rows, such "
-                "as a row of totals; join values with dataset.merge; or choose another column."
+                f"The target {name!r} must have two values, and has {len(sizes)} ({found}). Remove stray rows; "
+                "join values with dataset.merge; or choose another column."
             )
         if config.positive is None:
             raise InputError(f"Say which value of {name!r} is label 1 with dataset.positive=: {listing(values.names)}.")
         positive = _place(values, config.positive, "dataset.positive")
-        favorable = positive if config.favorable is None else _place(values, config.favorable, "dataset.favorable")
-        return cls([values.names[1 - positive], values.names[positive]], int(favorable == positive))
+        favorable = (
+            None if config.favorable is None else int(_place(values, config.favorable, "dataset.favorable") == positive)
+        )
+        return cls([values.names[1 - positive], values.names[positive]], favorable)
 
     def labels(self, table: pd.DataFrame, config: DatasetConfig) -> np.ndarray:
         """Each row's label, or -1 where it has none."""
@@ -104,7 +106,7 @@ class Classes:
 @dataclass(frozen=True)
 class Groups:
     names: list[str]  # Of the compared groups.
-    codes: np.ndarray  # Each row's group, or -1 if it counts toward F1 only.
+    codes: np.ndarray  # Each row's group, or -1 if it counts toward the scores only.
     without_group: int  # Rows whose protected value is missing.
     maybe_codes: dict[str, str]  # By column, a spelling that was taken as missing and could name a group.
 

@@ -34,8 +34,8 @@ def value_key(value: Any, missing: Set[str] = MISSING) -> str:
 
 
 def name_key(name: Any) -> str:
-    """The same for a column's name, where `Loan Amount` and `loan_amount` are alike too."""
-    return re.sub(r"[\s_.\-()]+", "", tidy(name).casefold())
+    """The same for a column's name, where `Loan Amount` and `loan_amount` are alike too, as are `é` and `e`."""
+    return re.sub(r"[\s_.\-()\[\],\u0300-\u036f]+", "", unicodedata.normalize("NFD", tidy(name).casefold()))
 
 
 def find_column(columns: Iterable[Any], name: Any, role: str, remedy: str = "") -> Any:
@@ -46,6 +46,8 @@ def find_column(columns: Iterable[Any], name: Any, role: str, remedy: str = "") 
         raise InputError(f"{role} {name!r} matches several columns, {matches}. Rename one of them.")
     if not matches:
         hint = " If the columns were not split apart, set the separator option." if len(columns) == 1 else ""
+        hint += " Several columns are written as [a,b]." * ("," in str(name))
+        hint += " If a number was made of its name, put that in quotes." * (not isinstance(name, str))
         raise InputError(f"{role} {name!r} is not a column of the table. {suggest(name, columns, remedy)}{hint}")
     return matches[0]
 
@@ -55,9 +57,11 @@ class Categories:
 
     def __init__(self, column: pd.Series, missing: Set[str] = MISSING) -> None:
         # A cell may be a list, which cannot be hashed.
-        codes, spellings = pd.factorize(column.astype("str") if column.dtype == object else column)
+        codes, spellings = pd.factorize(
+            column.astype("str") if column.dtype.kind == "O" and column.dtype != "category" else column
+        )
         spellings = spellings.tolist()
-        keys = [value_key(value_format, missing) for value_format in spellings]
+        keys = [value_key(each, missing) for each in spellings]
         self.keys = sorted(set(keys) - {""})
         places = {key: place for place, key in enumerate(self.keys)}
         self.codes: np.ndarray = np.array([*(places.get(key, -1) for key in keys), -1])[codes]

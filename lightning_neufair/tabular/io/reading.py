@@ -1,174 +1,152 @@
-"""Reading CSV, TSV, Parquet and xlsx files."""
+"""Reading a table from CSV, TSV, Parquet or a workbook, which may be compressed."""
 
-import shutil
-import tempfile
+import bz2
+import gzip
+import hashlib
+import lzma
+import zipfile
+import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-import duckdb
 import pandas as pd
+import pyarrow.dataset
 import pyarrow.parquet
 
-from lightning_neufair.support.checks import suggest
+from lightning_neufair.support.checks import listing, suggest
 from lightning_neufair.support.errors import InputError
 from lightning_neufair.tabular.config import FileFormat
-from lightning_neufair.tabular.features.text import name_key, tidy
+from lightning_neufair.tabular.features.text import tidy
+from lightning_neufair.tabular.io.delimited import read_delimited, too_many_fields
+from lightning_neufair.tabular.io.non_records import describe, find_non_records
+from lightning_neufair.tabular.io.table import MAX_BYTES, Table, check_bytes, check_size
+from lightning_neufair.tabular.io.workbook import read_workbook
 
-MAX_BYTES = 4 * 2**30
-MAX_ROWS = 10_000_000
-MAX_COLUMNS = 2_000
-HEADER_WITHIN_ROWS = 50
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+PARQUET = (".parquet", ".pq")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-NULLABLE = {pyarrow.int64(): pd.Int64Dtype(), pyarrow.int32(): pd.Int32Dtype()}  # Floats would round identifiers.
+COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+MOST_SHORT_ROWS = 10, 0.05  # Beyond this number and this share, the file is at fault and not the rows.
 
 
-def check_input(path: Path) -> Path:
-    if not path.is_file():
+def files_of(path: Path) -> list[Path]:
+    """The file, or a folder's Parquet parts."""
+    if not path.exists():
         near = suggest(path.name, siblings) if (siblings := [each.name for each in path.parent.glob("*.*")]) else ""
         raise FileNotFoundError(f"There is no file {path}. {near}".strip())
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GB. Use a sample of its rows.")
-    return path
+    files = [path]
+    if path.is_dir():
+        visible = (
+            each for each in path.rglob("*") if all(part[0] not in "._" for part in each.relative_to(path).parts)
+        )
+        files = sorted(each for each in visible if each.is_file())
+        if not files or any(each.suffix.lower() not in ("", *PARQUET) for each in files):
+            raise InputError(f"{path} is a folder, which must hold Parquet files and nothing else. Name one file.")
+    check_bytes(path, sum(each.stat().st_size for each in files))
+    return files
 
 
-def read_table(path: Path, form: FileFormat, wanted: Sequence[Any], header: list[str] | None = None) -> pd.DataFrame:
+def checksum(paths: Sequence[Path]) -> str:
+    digests = []
+    for each in (each for path in paths for each in files_of(path)):
+        with each.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return " ".join(digests) if len(digests) == len(paths) else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def read_table(path: Path, form: FileFormat, wanted: Sequence[Any], header: list[str] | None = None) -> Table:
     """Read a table whose header holds the `wanted` names. Text stays text, and empty rows are left out."""
-    check_input(path)
-    if path.suffix.lower() in (".parquet", ".pq"):
-        table = _read_parquet(path)
+    files = files_of(path)
+    suffix, data = (PARQUET[0], b"") if path.is_dir() else _unpacked(path)
+    if suffix in PARQUET:
+        frame = _read_parquet(path, files, data)
+        table = Table(frame.set_axis(range(1, len(frame) + 1)), list(map(str, frame.columns)))
+    elif suffix in WORKBOOKS:
+        table = _with_names(*read_workbook(data, path, form.sheet, wanted), path)
     else:
-        grids = _read_sheets(path, form.sheet) if path.suffix.lower() in WORKBOOKS else [_read_text(path, form)]
-        table = grids[0].set_axis(header, axis=1) if header else _under_header(grids, wanted, path)
-    if table.empty:
+        cells = read_delimited(data, path, form, wanted, header)
+        table = _with_names(cells.names, cells.body, path)
+        table = replace(table, non_records=cells.short_rows, separator=cells.separator, plain_utf8=cells.plain_utf8)
+    if table.frame.empty:
         raise InputError(f"{path} has no rows of data. Check that it is the right file.")
-    _check_size(path, *table.shape)
-    return table.reset_index(drop=True)
-
-
-def _check_size(path: Path, rows: int, columns: int) -> None:
-    if rows > MAX_ROWS or columns > MAX_COLUMNS:
+    check_size(path, *table.frame.shape)
+    if len(table.non_records) > max(MOST_SHORT_ROWS[0], MOST_SHORT_ROWS[1] * len(table.frame)):
         raise InputError(
-            f"{path} has {columns:,} columns and {rows:,} rows or more, and the limits are {MAX_COLUMNS:,} and "
-            f"{MAX_ROWS:,}. Use a sample of the rows, or fewer columns."
+            f"{path} has {describe(table.non_records, 'line')}. With fields missing, no one can tell which column a "
+            "value is in. Export it again, with a separator after every empty field."
         )
+    others = {int(table.frame.index[row]): why for row, why in find_non_records(table.frame).items()}
+    table = replace(table, non_records=dict(sorted((table.non_records | others).items())))
+    if not table.is_record.any():
+        raise InputError(f"{path} has only {describe(table.non_records, 'line')}. Check that it is the right file.")
+    return table
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
+def _unpacked(path: Path) -> tuple[str, bytes]:
+    """The suffix that tells the contents' format, and the contents."""
+    suffix = path.suffix.lower()
+    if suffix != ".zip" and suffix not in COMPRESSED:
+        return suffix, path.read_bytes()
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            _check_size(path, file.metadata.num_rows, file.metadata.num_columns)
-            table = file.read().to_pandas(date_as_object=False, types_mapper=NULLABLE.get)
+        if suffix == ".zip":
+            with zipfile.ZipFile(path) as archive:
+                names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+                if len(names) != 1:
+                    raise InputError(f"{path} must hold one file, and holds {listing(names) or 'none'}. Unpack it.")
+                name, data = names[0], archive.open(names[0]).read(MAX_BYTES + 1)
+        else:
+            with COMPRESSED[suffix](path) as file:
+                name, data = path.stem, file.read(MAX_BYTES + 1)
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{path} could not be unpacked ({error}). Copy or unpack it again.") from error
+    check_bytes(f"The contents of {path}", len(data))
+    return Path(name).suffix.lower(), data
+
+
+def _read_parquet(path: Path, files: list[Path], data: bytes) -> pd.DataFrame:
+    def exactly(kind: Any) -> Any:
+        """Floats would round whole numbers beside a missing one, and NumPy would change lists."""
+        return pd.ArrowDtype(kind) if pyarrow.types.is_integer(kind) or pyarrow.types.is_nested(kind) else None
+
+    try:
+        if path.is_dir():
+            options = {"format": "parquet", "partitioning": "hive", "partition_base_dir": str(path)}
+            parts = pyarrow.dataset.dataset(list(map(str, files)), **options)
+            if len({frozenset(each.physical_schema.names) for each in parts.get_fragments()}) > 1:
+                raise InputError(f"The files in {path} have different columns. Export them again, together.")
+            check_size(path, parts.count_rows(), len(parts.schema))
+            table = parts.to_table()
+        else:
+            file = pyarrow.parquet.ParquetFile(pyarrow.py_buffer(data))
+            check_size(path, file.metadata.num_rows, file.metadata.num_columns)
+            table = file.read()
+        frame = table.to_pandas(date_as_object=False, types_mapper=exactly)
     except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a readable Parquet file ({error}). Export it again.") from error
-    return table.reset_index(drop=not any(table.index.names))
+        raise InputError(f"{path} is not readable as Parquet ({error}). Export it again.") from error
+    return frame.reset_index(drop=not any(frame.index.names))
 
 
-def _read_sheets(path: Path, sheet: str | None) -> list[pd.DataFrame]:
-    try:
-        sheets = pd.read_excel(
-            path, None, header=None, dtype=object, engine="calamine", na_values=[""], keep_default_na=False
-        )
-    except Exception as error:  # The engine has an error type for each way in which a workbook can be broken.
-        raise InputError(f"{path} is not a readable workbook ({error}). Save it again, without a password.") from error
-    chosen = [grid for name, grid in sheets.items() if sheet is None or name_key(name) == name_key(sheet)]
-    if not chosen:
-        raise InputError(f"{path} has no sheet {sheet!r}. {suggest(sheet, list(sheets))}")
-    return chosen
-
-
-def _encoding_of(path: Path) -> str:
-    match = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
-    if match is None:
-        raise InputError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, or set the encoding option."
-        )
-    return match.encoding
-
-
-def _read_text(path: Path, form: FileFormat) -> pd.DataFrame:
-    encoding = form.encoding or _encoding_of(path)
-    separator: dict[str, Any] = {"delimiter": form.separator} if form.separator else {}
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
-        copy = Path(folder, "table.csv")
-        try:
-            with path.open(encoding=encoding) as source, copy.open("w", encoding="utf-8", newline="\n") as target:
-                shutil.copyfileobj(source, target)
-        except (UnicodeError, LookupError) as error:
-            raise InputError(
-                f"{path} is not text in {encoding}. Save it as UTF-8, or set the encoding option."
-            ) from error
-        database.execute("SET enable_progress_bar = false")
-        try:
-            # Padding needs one thread where a quoted field holds a line break.
-            relation = database.read_csv(
-                str(copy), header=False, all_varchar=True, null_padding=True, parallel=False,
-                quotechar='"', escapechar='"', comment="", **separator,
-            )  # fmt: skip
-            _check_size(path, 0, len(relation.columns))
-            return relation.limit(MAX_ROWS + HEADER_WITHIN_ROWS + 1).to_arrow_table().to_pandas()
-        except duckdb.Error as error:
-            cause = " ".join(str(error).split("Possible ")[0].split("The search space")[0].split())
-            raise InputError(
-                f"{path} is not a readable table: {cause.replace(str(copy), path.name)} Look for a stray quote or "
-                "separator, or set the separator option."
-            ) from error
-
-
-def _under_header(grids: list[pd.DataFrame], wanted: Sequence[Any], path: Path) -> pd.DataFrame:
-    """Take the first row, on any sheet, that names the most wanted columns, or else that is fullest."""
-    keys = {name_key(name) for name in wanted}
-
-    def fit(cells: pd.Series) -> tuple[int, int]:
-        names = {name_key(cell) for cell in cells.dropna()} - {""}
-        return len(names & keys), len(names)
-
-    rows = [(grid, row) for grid in grids for row in range(min(len(grid), HEADER_WITHIN_ROWS))]
-    if not rows:
-        return pd.DataFrame()
-    fits = [fit(grid.iloc[row]) for grid, row in rows]
-    most_named, fullest = map(max, zip(*fits, strict=True))
-    grid, row = rows[
-        max(range(len(rows)), key=lambda index: fits[index] if most_named else (0, min(fits[index][1], fullest - 1)))
-    ]
-    if (
-        most_named
-        and len({id(each) for (each, _), (named, _) in zip(rows, fits, strict=True) if named == most_named}) > 1
-    ):
-        raise InputError(f"Several sheets of {path} have the wanted columns. Name one with the sheet option.")
-    names = ["" if pd.isna(cell) else tidy(cell) for cell in grid.iloc[row]]
-    body = grid.iloc[row + 1 :]
-
-    first = body.iloc[:, 0]
-    blank = body.iloc[:, 1:].isna().all(axis=1) & (first.isna() | first.astype("str").str.fullmatch(r"\s*"))
+def _with_names(cells: list[Any], body: pd.DataFrame, path: Path) -> Table:
+    """Leave out the empty rows and the nameless empty columns, and make the names unique."""
+    if body.empty:
+        return Table(body, [])
+    header = ["" if pd.isna(cell) else str(cell) for cell in cells]
+    names, first = list(map(tidy, header)), body.iloc[:, 0]
+    blank = first.isna() | first.astype("str").str.fullmatch(r"\s*")
     if blank.any():
-        body = body[~blank]
+        body = body.drop(body.index[blank][body[blank].iloc[:, 1:].isna().all(axis=1)])
     columns: dict[str, pd.Series] = {}
+    written = []
     for position, name in enumerate(names):
-        column = body.iloc[:, position].infer_objects()
+        column = body.iloc[:, position]
         if not name and not column.notna().any():
             continue
         if not name and not any(names[position:]) and not column.notna().all():
-            raise InputError(
-                f"Row {column.first_valid_index() + 1} of {path} has more fields than the header, so its values are "
-                "in the wrong columns. Put quotes around a value that holds the separator."
-            )
-        _check_for_swallowed_rows(column, len(names), path)
-        unique, duplicates = name or f"column {position + 1}", 1
+            raise too_many_fields(column.first_valid_index(), path)
+        unique, repeats = name or f"column {position + 1}", 1
         while unique in columns:
-            unique = f"{name} ({(duplicates := duplicates + 1)})"
+            unique = f"{name} ({(repeats := repeats + 1)})"
         columns[unique] = column
-    return pd.DataFrame(columns, copy=False)
-
-
-def _check_for_swallowed_rows(column: pd.Series, width: int, path: Path) -> None:
-    if column.dtype != "str" or width < 4:
-        return
-    for row, cell in column[column.str.contains("\n", regex=False)].items():
-        lines = cell.split("\n")[1:-1]
-        if lines and any(all(line.count(mark) == width - 1 for line in lines) for mark in ",;\t|"):
-            raise InputError(
-                f"A stray quote in row {row + 1} of {path} swallows the {len(lines) + 1} rows after it. Remove it."
-            )
+        written.append(header[position] or unique)
+    return Table(pd.DataFrame(columns, copy=False), written)

@@ -18,7 +18,7 @@ class _Part(TorchDataset[Batch]):
     """One split, which a loader reads a whole batch at a time."""
 
     def __init__(self, dataset: Dataset, split: int) -> None:
-        self.rows, self.indices = dataset.rows, np.flatnonzero(dataset.schema.splits == split)
+        self.rows, self.indices = dataset.rows, np.flatnonzero(dataset.splits == split)
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -56,7 +56,7 @@ def fit(
     path: Path,
 ) -> Trained | None:
     """Train, writing the best epoch to `path`. Only the first rank gets the result."""
-    labels = dataset.rows.labels[dataset.schema.splits == TRAIN]
+    labels = dataset.rows.labels[dataset.splits == TRAIN]
     negatives, positives = labels.bincount().tolist()
     if regularizer is not None:
         groups = list(range(len(dataset.rows.group_names)))
