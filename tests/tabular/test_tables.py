@@ -440,6 +440,7 @@ def test_repeat_customers_stay_in_one_split_and_are_no_input(name, value):
     column = list(map(value.format, people)) if value else people * 0.25
     dataset = build(table.assign(**{name: column}), person=None if value else name)
     assert name not in dataset.schema.encoding.names
+    assert "annual_income" in dataset.schema.encoding.names
     assert pd.Series(dataset.splits).groupby(people).nunique().max() == 1
     assert "2,000 rows are from 400 people" in dataset.schema.warnings[-1]
 

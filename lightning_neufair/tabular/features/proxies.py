@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_neufair.tabular.features.text import Categories
 
 SAMPLE_ROWS = 5_000
+ROWS_A_VALUE = 10
 SLIPS = 0.01  # The share of the errors of guessing blindly that a copy may still make.
 
 
@@ -28,7 +29,7 @@ def copies_of(protected: str, table: pd.DataFrame) -> list[str]:
 
 def _determines(given: np.ndarray, wanted: np.ndarray) -> bool:
     """Whether each value of `given` goes with one of `wanted`. Values that seldom repeat would do so by chance."""
-    if len(np.unique(given)) > len(given) / 5:
+    if len(np.unique(given)) > len(given) / ROWS_A_VALUE:
         return False
     pairs = pd.DataFrame({"given": given, "wanted": wanted}).value_counts()
     blind_errors = len(wanted) - np.bincount(wanted).max(initial=0)

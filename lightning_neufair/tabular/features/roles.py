@@ -32,12 +32,6 @@ class Roles:
         numbers = NumberReader(others, config.decimal)
         identifiers = [name for name in others if not _is_date(name, numbers) and is_identifier(name, numbers)]
         self.left_out = dict.fromkeys(identifiers, "left out as identifiers or free text") | self.left_out | given
-        if not config.use_protected:
-            candidates = table.drop(columns=list(self.left_out.keys() - set(protected)))
-            copies = [copy for name in protected for copy in copies_of(name, candidates)]
-            self.left_out |= dict.fromkeys(copies, "left out as copies of a protected column")
-            self.left_out |= dict.fromkeys(protected, "protected, and hidden from the model")
-        self.categorical = [name for name in named("categorical") if name not in self.left_out]
 
         firsts = {name: first_rows(table[name], skip_common=False) for name in named("person")}
         if not firsts:
@@ -45,6 +39,14 @@ class Roles:
             firsts = {name: rows for name, rows in found.items() if names_people(rows, groups)}
         self.person_columns = list(firsts)
         self.people = linked(list(firsts.values())) if firsts else np.arange(len(table))  # Each one's first row.
+
+        if not config.use_protected:
+            # One row a person, since a person's own income goes with their group however often it repeats.
+            candidates = table.drop(columns=list(self.left_out.keys() - set(protected))).iloc[np.unique(self.people)]
+            copies = [copy for name in protected for copy in copies_of(name, candidates)]
+            self.left_out |= dict.fromkeys(copies, "left out as copies of a protected column")
+            self.left_out |= dict.fromkeys(protected, "protected, and hidden from the model")
+        self.categorical = [name for name in named("categorical") if name not in self.left_out]
 
 
 def _is_date(name: str, numbers: NumberReader) -> bool:
