@@ -144,10 +144,11 @@ def _missed_floors(rows: Comparison, t: float) -> list[str]:
 
 def _losses(rows: Comparison, t: float) -> list[str]:
     found = []
-    for name in _missed_floors(rows, max(t - FLOOR_SLACK, 1e-9)):
+    if missed := _missed_floors(rows, max(t - FLOOR_SLACK, 1e-9)):
+        shares = {SCORE_TITLES[name]: getattr(rows.after, name) / getattr(rows.before, name) for name in missed}
+        kept = in_words([f"{share:.1%} of their original {title}" for title, share in shares.items()])
         found.append(
-            f"These rows have {getattr(rows.after, name) / getattr(rows.before, name):.1%} of their original "
-            f"{SCORE_TITLES[name]}, where the searched rows together are held to t={t:g}. A higher t leaves more room."
+            f"These rows have {kept}, where the searched rows are held to t={t:g}. A higher t leaves more room."
         )
     for name in DEFAULT_HOLD:
         before, after = getattr(rows.before, name), getattr(rows.after, name)
