@@ -11,7 +11,7 @@ from lightning_neufair.search.gradient.base import GradientSearch
 from lightning_neufair.search.gradient.descent import DEFAULT_STEPS, descend, rate_for
 from lightning_neufair.search.gradient.state import SearchState
 
-RATE = 0.015  # As a share of the size of a layer's weights.
+RATE = 0.03  # As a share of the size of a layer's weights.
 
 
 @dataclass(frozen=True, kw_only=True)
