@@ -1,5 +1,6 @@
 """What is to be made equal between groups, and what must hold meanwhile."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,14 @@ from lightning_neufair.support.checks import check_choice, in_words, listing
 from lightning_neufair.support.errors import InputError
 
 # A stratum marks the labels whose rows a rate is taken over.
+Stratum = tuple[int, int]
 NEGATIVES, POSITIVES, EVERYONE = (1, 0), (0, 1), (1, 1)
-METRICS = ("equalized_odds", "equal_opportunity", "demographic_parity")
+# Each metric's strata, given the stratum of people whose true outcome is the favourable one.
+METRICS: dict[str, Callable[[Stratum], tuple[Stratum, ...]]] = {
+    "equalized_odds": lambda _: (NEGATIVES, POSITIVES),
+    "equal_opportunity": lambda deserving: (deserving,),
+    "demographic_parity": lambda _: (EVERYONE,),
+}
 SCORES = {
     "f1": table.F1,
     "accuracy": table.ACCURACY,
@@ -50,15 +57,13 @@ class Criteria:
         return in_words([SCORE_TITLES[name] for name in self.hold])
 
     @property
-    def deserving(self) -> tuple[int, int]:
+    def deserving(self) -> Stratum:
         """The stratum of people whose true outcome is the favourable one."""
         return NEGATIVES if self.favorable == 0 else POSITIVES
 
     @property
-    def strata(self) -> tuple[tuple[int, int], ...]:
-        if self.metric == "equalized_odds":
-            return NEGATIVES, POSITIVES
-        return (self.deserving,) if self.metric == "equal_opportunity" else (EVERYONE,)
+    def strata(self) -> tuple[Stratum, ...]:
+        return METRICS[self.metric](self.deserving)
 
     def selected_and_totals(self, counts: np.ndarray) -> np.ndarray:
         """Return the numerators and denominators of the compared rates, as [2, stratum, group]."""

@@ -1,103 +1,26 @@
 import math
-import random
 from itertools import combinations
 
 import numpy as np
 import pytest
-import torch
 from torch import nn
 
 import lightning_neufair as nf
-from lightning_neufair.forward.counter import MaskCounter
-from lightning_neufair.forward.dense.incremental import IncrementalCounter, fastest_counter
+from lightning_neufair.forward.dense.incremental import fastest_counter
 from lightning_neufair.inference.modes import evaluating
 from lightning_neufair.search.paper.cost import CostFunction
 from lightning_neufair.search.paper.walk import Walk, temperature_for
 
-from problems import problem_of
-from support import INPUTS, batches, biased_model, logits_of, mlp, population, train
+from problems import count, hooked_logits, problem_of
+from support import batches, biased_model, mlp, population, train
 
-ROWS = population(1000, seed=1, groups=3)
 PAIRS = population(1000, seed=1)
-
-
-@torch.no_grad()
-def hooked_logits(model, masked_layers, dropped, x):
-    """The oracle: plain hooks that zero the consumers' inputs."""
-    keep = torch.ones(sum(masked_layer.units for masked_layer in masked_layers)).index_fill(
-        0, torch.tensor(list(dropped), dtype=int), 0
-    )
-    parts = zip(masked_layers, keep.split([masked_layer.units for masked_layer in masked_layers]), strict=True)
-    hooks = [
-        model.get_submodule(masked_layer.name).register_forward_pre_hook(lambda _, args, part=part: args[0] * part)
-        for masked_layer, part in parts
-    ]
-    logits = logits_of(model, x)
-    for hook in hooks:
-        hook.remove()
-    return logits
-
-
-def count(logits, rows):
-    counts = np.zeros((int(rows[2].max()) + 2, 2, 2), dtype=int)
-    np.add.at(counts, (rows[2].numpy(), rows[1].numpy(), (logits > 0).long().numpy()), 1)
-    return counts
 
 
 def gap_and_f1(counts):
     rates = counts[:-1, :, 1] / counts[:-1].sum(axis=2)
     (_, fp), (fn, tp) = counts.sum(axis=0)
     return np.ptp(rates, axis=0).max(), 2 * tp / (2 * tp + fp + fn)
-
-
-def with_batch_norm():
-    blocks = [(nn.Linear(size, 9), nn.BatchNorm1d(9), nn.ReLU(inplace=True), nn.Dropout()) for size in (INPUTS, 9, 9)]
-    return nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(9, 1), nn.Flatten(0))
-
-
-@pytest.mark.parametrize(
-    ("build", "layers"),
-    [
-        (lambda: mlp(9), None),
-        (lambda: mlp(9, 7), None),
-        (lambda: mlp(9, 33, 7, outputs=2), None),
-        (lambda: mlp(9, 8, 7, 6, 5, activation=lambda: nn.LeakyReLU(0.2)), None),
-        (lambda: mlp(9, 8, 7), ["2"]),
-        (with_batch_norm, None),
-    ],
-)
-def test_incremental_counts_equal_the_hooked_forward_pass_over_a_long_walk(build, layers, monkeypatch):
-    # Several blocks in each of three uneven parts, as a large problem would have.
-    monkeypatch.setattr("lightning_neufair.forward.dense.incremental.WORK_FOR_A_THREAD", 1)
-    monkeypatch.setattr("lightning_neufair.forward.dense.incremental.available_threads", lambda: 3)
-    model = train(build(), steps=20)
-    evaluator = problem_of(model, ROWS, layers=layers).evaluator
-    with evaluating(model), fastest_counter(evaluator) as counter:
-        assert isinstance(counter, IncrementalCounter)
-    counter.block, counter.threaded = 96, build is with_batch_norm
-    rng, dropped = random.Random(0), set()
-    for step in range(3000):
-        unit = rng.choice(sorted(dropped) if len(dropped) > evaluator.units // 3 else range(evaluator.units))
-        counts = counter.counts_after(unit)
-        if step % 20 == 0:
-            logits = hooked_logits(model, evaluator.layout.masked_layers, dropped ^ {unit}, ROWS[0])
-            # Only a row within rounding of the threshold may differ.
-            assert np.abs(counts - count(logits, ROWS)).sum() <= 2 * (logits.abs() < 1e-5).sum()
-        if rng.random() < 0.7:
-            unit = unit if rng.random() < 0.8 else rng.randrange(evaluator.units)
-            counter.flip(unit)
-            dropped ^= {unit}
-
-
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU6, nn.GELU])
-def test_other_models_are_not_taken_for_dense_chains(activation):
-    model = train(mlp(9, 7, activation=activation), steps=20)
-    evaluator = problem_of(model, ROWS).evaluator
-    with evaluating(model), fastest_counter(evaluator) as counter:
-        assert type(counter) is MaskCounter
-        assert (
-            counter.counts_after(3) == count(hooked_logits(model, evaluator.layout.masked_layers, [3], ROWS[0]), ROWS)
-        ).all()
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
