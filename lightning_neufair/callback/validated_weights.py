@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lightning_neufair.masking.layers import modules_by_name
@@ -23,7 +22,7 @@ class ValidatedWeights:
         modules: dict[str, Any] = modules_by_name(module)
         self.layers, output = [modules[name] for name in names], modules[names[-1]]
         self.problem: str | None = None
-        self._before = self._sample()
+        self._before: list[Tensor] | None = None
         self._during: list[Tensor] | None = None
         self._called: set[str] = set()
         self._output = names[-1]
@@ -52,15 +51,18 @@ class ValidatedWeights:
             )
 
     def after_validation(self) -> None:
-        """Weights that only change, as by pruning, are not swapped: these differ from both those before and after."""
+        """Weights that only change, as by pruning or clamping, are not swapped: swapped ones come back."""
         during, self._during = self._during, None
-        if during is not None and not any(_same(during, each) for each in (self._before, self._sample())):
-            self.problem = SWAPPED
+        if during is not None:
+            after = self._sample()
+            before = self._before or after
+            if _distance(before, after) < min(_distance(before, during), _distance(during, after)):
+                self.problem = SWAPPED
 
     def _sample(self) -> list[Tensor]:
         weights = (layer.weight.detach().flatten() for layer in self.layers)
         return [weight[:: len(weight) // SAMPLED_VALUES + 1].clone() for weight in weights]
 
 
-def _same(one: list[Tensor], other: list[Tensor]) -> bool:
-    return all(torch.equal(a.cpu().nan_to_num(), b.cpu().nan_to_num()) for a, b in zip(one, other, strict=True))
+def _distance(one: list[Tensor], other: list[Tensor]) -> float:
+    return sum(float((a.cpu().float() - b.cpu().float()).abs().sum()) for a, b in zip(one, other, strict=True))

@@ -1,9 +1,9 @@
 """Making a DataLoader give each row once and in a fixed order, whatever its sampler does."""
 
 import copy
+import operator
 from collections.abc import Iterator, Sized
 from itertools import islice
-from numbers import Integral
 from typing import Any
 
 from torch.utils.data import (
@@ -37,8 +37,10 @@ def each_row_once(loader: Any, ranks: ProcessGroup, limit: int | None = None) ->
     if isinstance(sampler, Iterator) or not (limit or isinstance(sampler, Sized) or isinstance(source, Sized)):
         return loader  # Drawing from it would use it up, or never end.
     drawn = [[each] if batcher is None else list(each) for each in islice(source, limit)]
-    if not all(isinstance(index, Integral) for batch in drawn for index in batch[:1]):
-        return loader
+    try:
+        drawn = [list(map(operator.index, batch)) for batch in drawn]  # A sampler over a tensor gives tensors.
+    except TypeError:
+        return loader  # Its keys are not row numbers.
     sharded = isinstance(sampler, DistributedSampler)
     shards = ranks.gather(drawn) if sharded else [drawn]
     rows = [[index for batch in shard for index in batch] for shard in shards]

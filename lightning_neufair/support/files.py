@@ -88,8 +88,8 @@ def explaining_refusals(path: object, kind: type[Exception]) -> Iterator[None]:
         if culprit := re.search(r"GLOBAL (\S+)|but got <class '(.+?)'>", str(error)):
             raise InputError(
                 f"{path} holds a Python object ({culprit[1] or culprit[2]}), and loading it could run code. "
-                "Save only tensors and built-in values, or allow a class that you trust with "
-                "torch.serialization.add_safe_globals."
+                "Save only tensors and built-in values, as with save_hyperparameters(ignore=[...]), or allow a class "
+                "that you trust with torch.serialization.add_safe_globals."
             ) from error
         raise InputError(
             f"{path} is damaged or truncated, or was not written by torch. Restore it from a copy."

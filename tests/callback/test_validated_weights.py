@@ -66,10 +66,16 @@ def test_validating_a_copy_of_the_network_is_refused():
 
 def test_weights_that_only_change_between_epochs_are_no_swap():
     class Shrinking(L.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            module.net[2].weight.data.clamp_(-0.4, 0.4)
+
+        def on_validation_epoch_end(self, trainer, module):
+            module.net[2].weight.data *= 0.99
+
         def on_train_epoch_end(self, trainer, module):
             module.net[2].weight.data *= 0.99
 
-    _, model = fit(Shrinking(), callback := repairing(), best())
+    _, model = fit(callback := repairing(), Shrinking(), best())
     assert_repaired(callback, model)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
-from torch.utils.data import DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, TensorDataset
 
 import lightning_neufair as nf
 
@@ -75,6 +75,7 @@ def test_shuffling_and_repeats_do_not_change_the_repair(search):
         {"shuffle": True, "drop_last": True},
         {"sampler": RandomSampler(dataset, replacement=True, num_samples=5000)},
         {"sampler": [*range(2000), *range(700)]},
+        {"sampler": SubsetRandomSampler(torch.arange(2000))},
     ):
         result = repair(DataLoader(dataset, 128, **options), search=search)
         assert (result.repaired, result.searched.rows, result.mask) == (True, 2000, expected.mask)
