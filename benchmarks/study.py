@@ -76,7 +76,7 @@ def one_case(name, seed, steps):
     options, dataset = prepare(BENCHMARKS[name], seed)
     model, bounds = train(options, dataset), {"max_dropped": options.dataset.max_dropped, "steps": steps}
     case = dict(by_peers(model, dataset, seed))
-    for search in (nf.GuidedAnnealing(), nf.Rescaling()):
+    for search in (nf.GuidedAnnealing(), nf.Rescaling(), nf.WeightTuning()):
         _, case[search.name + WITH_TRAINING] = repaired(model, dataset, search, seed, with_training=True)
     for search in (nf.GuidedAnnealing(), nf.SimulatedAnnealing(**bounds), nf.RandomWalk(**bounds), nf.SingleNeuron()):
         result, case[search.name] = repaired(model, dataset, search, seed)

@@ -12,7 +12,7 @@ DEFAULT = f"guided{WITH_TRAINING}"
 PEERS = [
     f"{peer}{rows}" for rows in (WITH_TRAINING, "") for peer in ("ThresholdOptimizer", "OxonFair", "one threshold")
 ]
-METHODS = [DEFAULT, f"rescale{WITH_TRAINING}", "guided", "sa", "rw", "single", *PEERS]
+METHODS = [DEFAULT, f"rescale{WITH_TRAINING}", f"tune{WITH_TRAINING}", "guided", "sa", "rw", "single", *PEERS]
 STYLES = {"gap": (2, 100), "f1": (3, 1), "accuracy": (3, 1)}  # Digits and scale.
 
 
