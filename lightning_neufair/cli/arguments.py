@@ -1,5 +1,7 @@
 """Passing names through Hydra's grammar as they were typed."""
 
+import re
+
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
@@ -10,6 +12,10 @@ from lightning_neufair.support.errors import InputError
 LISTS = {f"dataset.{name}" for name in ("protected", "groups", "features", "exclude", "categorical", "person")}
 TEXTS = {f"dataset.{name}" for name in ("path", "target", "positive", "favorable", "split", "sheet", "separator")}
 TEXTS |= LISTS | {"run", "runs", "data", "input", "output", "sheet", "separator"}
+# An item in quotes, or a bare one up to the next bracket or comma. In braces, a colon ends a key.
+LIST_ITEM, MERGE_ITEM = (
+    re.compile(rf"""\s*("[^"]*"|'[^']*'|[^\s{ends}][^{ends}]*)(:?)""") for ends in (r"\[\],", r"\[\],{}:")
+)
 
 
 def as_typed(arguments: list[str]) -> list[str]:
@@ -21,10 +27,10 @@ def _quoted(argument: str, is_sweep: bool) -> str:
     key, _, value = argument.partition("=")
     if not value or key.startswith("-") or value == "null":
         return argument
-    name, inner = key.lstrip("+"), value[1:-1]
+    name = key.lstrip("+")
     is_list = value[0] + value[-1] == "[]" and name in LISTS
-    if is_list and not set(inner) & set("[]'\""):
-        return f"{key}=[{','.join(_text(each.strip()) for each in inner.split(',') if each.strip())}]"
+    if is_list or name == "dataset.merge":
+        argument = f"{key}={(LIST_ITEM if is_list else MERGE_ITEM).sub(_item, value)}"
     is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if name in TEXTS and not (is_list or is_quoted or (is_sweep and _parses(argument) and set(value) & set(",("))):
         return f"{key}={_text(value)}"
@@ -32,11 +38,16 @@ def _quoted(argument: str, is_sweep: bool) -> str:
         return argument
     if value[0] in "[{'\"":
         raise InputError(
-            f"{argument} could not be read. Inside brackets, put double quotes around each name that has an accent, a "
-            'comma or a bracket, and single quotes around the whole: \'dataset.groups=[["Zoë","(a, b)"],[c,d]]\'. '
-            "A key in braces cannot be quoted, so leave out its accents and brackets."
+            f"{argument} could not be read. Inside brackets, put double quotes around each name that has a comma or a "
+            'bracket, and single quotes around the whole: \'dataset.exclude=["a, b","c [d]"]\'. A key in braces '
+            "cannot be quoted, so leave out its accents, commas and brackets."
         )
     return f"{key}={_text(value)}"
+
+
+def _item(found: re.Match[str]) -> str:
+    item, is_key = found[1].strip(), found[2]
+    return found[0] if is_key or item[0] in "'\"" else _text(item)
 
 
 def _text(value: str) -> str:

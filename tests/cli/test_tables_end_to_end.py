@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import lightning_neufair as nf
 from lightning_neufair.cli import runs
+from lightning_neufair.cli.arguments import as_typed
 
 from support import LOANS, loans
 
@@ -111,4 +113,17 @@ def test_names_arrive_as_typed(command):
     assert "Read 600 rows" in printed
     assert "left out as asked: ${h}, 1.10" in printed
     with pytest.raises(SystemExit, match="double quotes"):
-        command("train", "dataset.groups=[[Zoë,a],[b,c]]")
+        command("train", "dataset.exclude=[a,b [c]]")
+
+
+@pytest.mark.parametrize(
+    ("argument", "value"),
+    [
+        ("dataset.groups=[[Zoë,01], [M,1.10]]", [["Zoë", "01"], ["M", "1.10"]]),
+        ("dataset.exclude=[owner's age,'a, b']", ["owner's age", "a, b"]),
+        ("dataset.merge={r:{a:[1.10,2024_01],b:'*'}}", {"r": {"a": ["1.10", "2024_01"], "b": "*"}}),
+        ("dataset.positive=>50K", ">50K"),
+    ],
+)
+def test_names_in_lists_arrive_as_typed(argument, value):
+    assert OverridesParser.create().parse_override(*as_typed([argument])).value() == value

@@ -406,7 +406,9 @@ def test_rows_that_are_not_records_are_found_by_line():
     table = read_table(Path("rows.csv"), FileFormat(), ["income"])
     expected = {3: "units", 16: "3 of 4 fields", 18: "the header again", 19: "a total", 21: "a note"}
     assert (table.non_records, len(table.records)) == (expected, 7)
-    Path("sums.csv").write_text("id,income,region\n" + "".join(f"L{row},{row},a\n" for row in range(9)) + "alle,36,\n")
+    Path("sums.csv").write_text(
+        "id,income,region\n" + "".join(f"L{row},{row}0,a\n" for row in range(9)) + "alle,360,\n"
+    )
     assert read_table(Path("sums.csv"), FileFormat(), ["income"]).non_records == {11: "a total"}
 
 
@@ -452,9 +454,41 @@ def test_a_branch_is_not_taken_for_a_person():
 def test_copies_of_the_protected_column_are_left_out_and_proxies_are_measured():
     male = TABLE["sex"] == "Male"
     title = np.where(male, "Mr", np.where(TABLE["age"] > 40, "Mrs", "Ms"))
-    dataset = build(TABLE.assign(**{"sex.1": TABLE["sex"], "code": 1 + male, "title": title}))
+    copies = {"sex.1": TABLE["sex"], "code": 1 + male, "female": np.where(male, "", "x")}
+    dataset = build(TABLE.assign(**copies, title=np.where(TABLE.index < 10, "Dr", title)))
     assert dataset.schema.encoding.names == build().schema.encoding.names
     assert dataset.group_accuracy > 0.95  # `hours` stands in for it.
     assert build(exclude="hours").group_accuracy < 0.7
     by_age = build(TABLE.assign(born=2024 - TABLE["age"]), protected="age", cuts=[40])
     assert "born" not in by_age.schema.encoding.names
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "rating,age,debt\n" + "Good,30,1\nAverage,40,\nAverage,41,2\nPoor,50,\n" * 30,
+        "rating,age,debt\nGood,30,1\nAverage,40,2\nPoor,50,3\n",
+        "rating,age,debt\nAverage,40,\n",
+        "name,age,debt\n" + "Lee,30,1\n" * 9 + "Sum,31,2\nKnee total,4,5\n" + "Lee,30,1\n" * 9,
+        "age,kids,debt\n30,0,1\n31,1,1\n32,1,1\n33,2,1\n34,0,1\n35,4,\n",
+        "region,age,debt\nnorth,unknown,unknown\n" + "south,30,1\n" * 9,
+        'age,a,b,c,d,note\n1,2,3,4,5,"Called.\nHas car, house, boat, dog, cat, and a job"\n',
+    ],
+)
+def test_ordinary_rows_are_records(text):
+    Path("rows.csv").write_text(text)
+    table = read_table(Path("rows.csv"), FileFormat(), ["age"])
+    assert (table.non_records, len(table.records)) == ({}, len(pd.read_csv("rows.csv")))
+
+
+def test_amounts_are_not_taken_for_identifiers_or_percentages():
+    rng = np.random.default_rng(0)
+    table = TABLE.assign(
+        price=rng.integers(1_200_000, 9_000_000, 400), mobile=rng.integers(300, size=400), rank=range(400)
+    )
+    assert {"price", "mobile"} < set(build(table).schema.encoding.names)
+    assert build(table, features=["rank", "age"]).schema.encoding.names == ["age", "rank"]
+    with pd.ExcelWriter("rate.xlsx", engine="xlsxwriter") as writer:
+        TABLE[:20].to_excel(writer, index=False)
+        writer.sheets["Sheet1"].write(22, 2, 0.43, writer.book.add_format({"num_format": "0%"}))
+    assert read_table(Path("rate.xlsx"), FileFormat(), ["age"]).records["age"].tolist() == TABLE["age"][:20].tolist()

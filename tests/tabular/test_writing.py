@@ -68,3 +68,13 @@ def test_what_a_sheet_cannot_hold_is_refused():
     with pytest.raises(ValueError, match="too long"):
         converted("in.csv", ".xlsx")
     assert not list(Path().glob("out*"))
+
+
+def test_codes_that_look_like_numbers_stay_as_they_are():
+    Path("in.csv").write_text("n,code,lot,long\n1,250.10,12E3,123456789012.123456789\n2,250.1,45E1,1.5\n")
+    assert pd.read_parquet(converted("in.csv", ".parquet")).iloc[0].tolist() == [
+        1,
+        "250.10",
+        "12E3",
+        "123456789012.123456789",
+    ]

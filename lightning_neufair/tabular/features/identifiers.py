@@ -9,10 +9,11 @@ import pandas as pd
 from lightning_neufair.tabular.features.numbers import MOSTLY, NumberReader, sample_of
 from lightning_neufair.tabular.features.text import MISSING_INPUT, value_key
 
-HOLDERS = "customer|client|account|member|patient|user|applicant|borrower|employee|person|phone|telephone|mobile"
+HOLDERS = "customer|client|account|member|patient|user|applicant|borrower|employee|person"
 IDENTIFIER_NAME = re.compile(
     rf"(?i:(^|[\s_.-])(id|uuid|key|ssn|iban|e-?mail)$|^(({HOLDERS})[\s_.-]?(no|nr|num|number|code|ref|name)?)\.?$)|[a-z](Id|ID)$"
 )
+PHONE_NAME = re.compile(r"(?i)phone|mobile|^tel")
 NUMBER_NAME = re.compile(r"(?i)(number|[\s_.-](no|nr|num))\.?$")
 CONTACT = re.compile(r"[^@\s]+@[^@\s]+\.\w+|\+\d[\d ()./-]{7,}|\(?\d{3}\)?[ .-]\d{3}[ .-]\d{4}")
 FEWEST_VALUES = 20  # With no more different values, a column is a category.
@@ -39,18 +40,13 @@ def is_identifier(name: str, numbers: NumberReader) -> bool:
         return False
     numbered = NUMBER_NAME.search(name) and len(distinct) > 0.95 * len(sample)
     # An amount has values of several lengths, or round ones. Ten digits from 1 are more likely seconds since 1970.
-    coded = len(set(map(len, whole))) == 1 and len(whole[0]) >= 7 and len({each[-1] for each in whole}) > 5
-    coded = coded and not all(len(each) in (10, 13) and each[0] == "1" for each in whole)
-    return bool(
-        IDENTIFIER_NAME.search(name)
-        or numbered
-        or (coded and not _are_compact_dates(whole))
-        or _is_serial(column, whole)
+    coded = (
+        len(set(map(len, whole))) == 1
+        and len(whole[0]) >= (7 if PHONE_NAME.search(name) else 9)
+        and len({each[-1] for each in whole}) > 5
     )
-
-
-def _are_compact_dates(values: Sequence[str]) -> bool:
-    return all(re.fullmatch(r"(19|20)\d\d[01]\d[0-3]\d", each) for each in values)
+    coded = coded and not all(len(each) in (10, 13) and each[0] == "1" for each in whole)
+    return bool(IDENTIFIER_NAME.search(name) or numbered or coded or _is_serial(column, whole))
 
 
 def _is_serial(column: pd.Series, sample: Sequence[str]) -> bool:

@@ -9,8 +9,8 @@ from torch import Tensor
 from lightning_neufair.tabular.features.text import Categories
 
 SAMPLE_ROWS = 5_000
-ROWS_A_VALUE = 10
-SLIPS = 0.01  # The share of the errors of guessing blindly that a copy may still make.
+VALUES_A_GROUP = 5
+SLIPS = 0.05  # The share of the errors of guessing blindly that a copy may still make.
 
 
 def copies_of(protected: str, table: pd.DataFrame) -> list[str]:
@@ -19,20 +19,20 @@ def copies_of(protected: str, table: pd.DataFrame) -> list[str]:
     original = Categories(table[protected]).codes
     found = []
     for name, column in table.drop(columns=protected).items():
-        codes = pd.factorize(column.astype("str").str.strip().str.lower())[0]
-        known = (codes >= 0) & (original >= 0)
-        pair = codes[known], original[known]
-        if known.mean() > 0.5 and (column.equals(table[protected]) or _determines(*pair) or _determines(*pair[::-1])):
+        codes = pd.factorize(column.astype("str").str.strip().str.lower())[0] + 1  # A blank can say as much as a word.
+        pair = codes[original >= 0], original[original >= 0]
+        # A column with many more values, such as hours worked, is a proxy and not a recoding.
+        is_code = len(np.unique(codes)) <= VALUES_A_GROUP * len(np.unique(original))
+        if column.equals(table[protected]) or _determines(*pair[::-1]) or (is_code and _determines(*pair)):
             found.append(name)
     return found
 
 
 def _determines(given: np.ndarray, wanted: np.ndarray) -> bool:
-    """Whether each value of `given` goes with one of `wanted`. Values that seldom repeat would do so by chance."""
-    if len(np.unique(given)) > len(given) / ROWS_A_VALUE:
-        return False
+    """Whether each value of `given` goes with one of `wanted`, judged on the rows that repeat a value."""
     pairs = pd.DataFrame({"given": given, "wanted": wanted}).value_counts()
-    blind_errors = len(wanted) - np.bincount(wanted).max(initial=0)
+    repeats = 1 - len(np.unique(given)) / max(len(given), 1)
+    blind_errors = repeats * (len(wanted) - np.bincount(wanted).max(initial=0))
     return bool(blind_errors >= 10 and len(wanted) - pairs.groupby("given").max().sum() <= SLIPS * blind_errors)
 
 

@@ -31,6 +31,8 @@ class Roles:
         others = table.drop(columns=[*given, *protected, *named("categorical")])
         numbers = NumberReader(others, config.decimal)
         identifiers = [name for name in others if not _is_date(name, numbers) and is_identifier(name, numbers)]
+        # Numbers that `features` asks for are amounts, whatever they look like.
+        identifiers = [name for name in identifiers if not (name in named("features") and numbers.is_numeric(name))]
         self.left_out = dict.fromkeys(identifiers, "left out as identifiers or free text") | self.left_out | given
 
         firsts = {name: first_rows(table[name], skip_common=False) for name in named("person")}

@@ -157,12 +157,14 @@ def _checked_lines(
 ) -> Iterator[int]:
     """Yield each row's first line. Refuse a quote that is never closed, or that swallows whole rows."""
     reader, line = _reader(text, separator, strict=True, start=start), first_line
-    is_row = re.compile(f"\n(?:[^{re.escape(separator)}\n]*{re.escape(separator)}){{{max(width - 1, 3)}}}")
+    separators = re.compile(f"{re.escape(separator)}(?! )")  # In a sentence, a space follows.
     try:
         for row in reader:
             end = first_line + reader.line_num
             swallowed = end - line - 1
-            if swallowed and any(len(is_row.findall(cell)) >= max(1, swallowed - 1) for cell in row):
+            if swallowed and any(
+                len(separators.findall(cell)) >= swallowed * max(width - 1, 2) for cell in row if "\n" in cell
+            ):
                 raise csv.Error(f"it swallows the {swallowed:,} rows after it")
             yield line
             line = end

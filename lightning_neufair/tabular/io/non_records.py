@@ -6,34 +6,46 @@ import pandas as pd
 from lightning_neufair.support.checks import counted
 from lightning_neufair.tabular.features.text import name_key, value_key
 
-TOTAL = r"(?i)\s*(?:(?:grand |sub-?)?totals?|sum|average|mean|gesamt|summe|totale?|totaal|.+ total)\s*:?\s*"
+TOTAL = r"(?i)\s*(?:(?:grand |sub-?)?totals?|gesamt|summe|totale|totaal)\s*:?\s*"
+SUMMARY = r"(?i)\s*(?:sum|average|mean|.+ total)\s*:?\s*"  # These may also be ordinary values.
 LABEL_COLUMNS = 3  # The first columns, in which a total is named.
-RARE_SHARE = 0.02  # A word that more rows than this have is a value.
 LAST_ROWS = 3
+FEWEST_ROWS = 5  # That can show which columns a record fills.
+LEAST_SUM = 100  # A smaller number can equal its column's sum by chance.
 
 
 def find_non_records(frame: pd.DataFrame) -> dict[int, str]:
     """By position, why a row is not a record."""
-    filled = np.sum([column.notna().to_numpy() for _, column in frame.items()], axis=0)
-    found = dict.fromkeys(np.flatnonzero(filled <= (frame.shape[1] > 3)).tolist(), "a note")
+    filled = frame.notna().to_numpy()
+    found = dict.fromkeys(np.flatnonzero(filled.sum(axis=1) <= (frame.shape[1] > 3)).tolist(), "a note")
     if _is_units(frame):
         found[0] = "units"
     for name, column in list(frame.items())[:LABEL_COLUMNS]:
-        if column.dtype.kind != "O":
-            continue
-        text = column.astype("str")
-        named = text.str.fullmatch(TOTAL).to_numpy()
-        is_value = named.sum() > max(1, RARE_SHARE * len(frame))
-        found |= dict.fromkeys(
-            np.flatnonzero(named & ((filled < np.median(filled)) | (not is_value))).tolist(), "a total"
-        )
-        for row in np.flatnonzero(text.str.strip().str.lower() == str(name).lower()).tolist():
-            if 2 * sum(name_key(cell) == name_key(each) for each, cell in frame.iloc[row].items()) > frame.shape[1]:
-                found[row] = "the header again"
+        if column.dtype.kind == "O":
+            text = column.astype("str")
+            found |= dict.fromkeys(_named_totals(text, filled, list(found)), "a total")
+            for row in np.flatnonzero(text.str.strip().str.lower() == str(name).lower()).tolist():
+                if 2 * sum(name_key(cell) == name_key(each) for each, cell in frame.iloc[row].items()) > frame.shape[1]:
+                    found[row] = "the header again"
     for row in range(max(len(frame) - LAST_ROWS, 3), len(frame)):
-        if row not in found and filled[row] < filled[:row].max() and _sums_a_column(frame, row):
+        if row not in found and not filled[row].all() and _sums_a_column(frame, row):
             found[row] = "a total"
     return dict(sorted(found.items()))
+
+
+def _named_totals(text: pd.Series, filled: np.ndarray, known: list[int]) -> list[int]:
+    """A word alone is no proof: the rows that have it must lack what records have, or it must end the table."""
+    is_total, is_summary = (text.str.fullmatch(pattern).to_numpy() for pattern in (TOTAL, SUMMARY))
+    named = np.flatnonzero(is_total | is_summary)
+    if not len(named):
+        return []
+    others = np.delete(filled, [*named, *known], axis=0)
+    usual = others.sum(axis=0) >= max(0.99 * len(others), 1)
+    lacking = (
+        pd.Series(~filled[named][:, usual].all(axis=1)).groupby(text.to_numpy()[named]).transform("all").to_numpy()
+    )
+    is_last = is_total[named] & (named >= len(text) - LAST_ROWS) & (is_total.sum() == 1) & (len(others) > 1)
+    return named[(lacking & (is_total[named] | (len(others) >= FEWEST_ROWS))) | is_last].tolist()
 
 
 def describe(non_records: dict[int, str], place: str) -> str:
@@ -44,19 +56,23 @@ def describe(non_records: dict[int, str], place: str) -> str:
 
 
 def _is_units(frame: pd.DataFrame) -> bool:
-    """Whether the first row has words in two or more, and most, of the columns whose next rows have numbers."""
+    """Whether the first row has no digit, and has words of its own over most of the columns of numbers."""
+    if len(frame) < 3:
+        return False
     digits = frame[:6].astype("str").apply(lambda column: column.str.contains(r"\d")).to_numpy(dtype=bool)
-    numeric = digits[1:].all(axis=0)
-    words = sum(
-        not has and bool(value_key(cell)) for has, cell in zip(digits[0, numeric], frame.iloc[0][numeric], strict=True)
+    numeric = np.flatnonzero(digits[1:].all(axis=0))
+    if digits[0].any() or (len(numeric) < frame.shape[1] and all(map(value_key, frame.iloc[0]))):
+        return False
+    cells = (frame.iloc[:, place] for place in numeric)
+    return sum(bool(value_key(each.iloc[0])) and (each == each.iloc[0]).sum() == 1 for each in cells) >= max(
+        2, len(numeric) / 2
     )
-    return len(frame) > 2 and words >= max(2, numeric.sum() / 2)
 
 
 def _sums_a_column(frame: pd.DataFrame, row: int) -> bool:
     for _, column in frame.items():
         last = pd.to_numeric(column.iloc[row - 2 : row + 1].astype("str"), errors="coerce").to_numpy()
-        if last[-1] > last[0] + last[1] > 0:  # Only then is the whole column worth reading.
+        if last[-1] >= LEAST_SUM and last[-1] > last[0] + last[1]:  # Only then is the whole column worth reading.
             above = pd.to_numeric(column.iloc[:row][-100_000:].astype("str"), errors="coerce")
             if (above != 0).sum() > 2 and above.nunique() > 2 and np.isclose(above.sum(), last[-1], rtol=1e-6):
                 return True

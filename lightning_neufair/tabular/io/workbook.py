@@ -3,6 +3,7 @@
 import io
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from decimal import Decimal
@@ -56,13 +57,12 @@ def _percent_columns(data: bytes, sheet: str, first_row: int) -> set[int]:
     with closing(openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as workbook:
         workbook[sheet].reset_dimensions()
         rows = workbook[sheet].iter_rows(first_row, first_row + FORMATTED_ROWS)
-        # A quoted or escaped sign is only shown, and does not multiply.
-        return {
-            place
-            for cells in rows
-            for place, cell in enumerate(cells)
-            if cell.value is not None and "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format or "")
-        }
+        votes: Counter[int] = Counter()
+        for place, cell in (each for cells in rows for each in enumerate(cells)):
+            if isinstance(cell.value, int | float):
+                # A quoted or escaped sign is only shown, and does not multiply.
+                votes[place] += 1 if "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format or "") else -1
+        return set(+votes)
 
 
 def _as_shown(value: Any) -> Any:

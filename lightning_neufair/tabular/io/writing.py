@@ -51,16 +51,17 @@ def write_table(table: Table, path: Path, decimal_mark: str) -> None:
 
 
 def _as_numbers(column: pd.Series, mark: str) -> pd.Series:
-    """A text column as numbers, if that loses no leading zero and no digit."""
+    """A text column as numbers, if that loses no leading zero, no digit and no difference."""
     if column.dtype != "str" or column.isna().all():
         return column
     present = column.dropna()
     if present.str.fullmatch(r"-?(0|[1-9][0-9]{0,17})").all():
         return column.astype("int64[pyarrow]")
-    plain = present.str.fullmatch(rf"-?(0|[1-9][0-9]*)([{mark}][0-9]+)?([eE][+-]?[0-9]{{1,2}})?")
-    if plain.all() and not present.str.contains(r"^-?[0-9]{16}|^.{25}").any():
-        return column.str.replace(mark, ".", regex=False).astype("float64[pyarrow]")
-    return column
+    plain = present.str.fullmatch(rf"-?(0|[1-9][0-9]*)([{mark}][0-9]+)?([eE][+-][0-9]{{1,2}})?")
+    if not plain.all() or present.str.contains(rf"^-?[0-9]{{16}}|[1-9]([{mark}]?[0-9]){{17}}").any():
+        return column
+    numbers = column.str.replace(mark, ".", regex=False).astype("float64[pyarrow]")
+    return numbers if numbers.nunique() == present.nunique() else column  # 250.10 beside 250.1 is a code.
 
 
 def _as_text(column: pd.Series, mark: str = ".") -> Any:
