@@ -85,6 +85,7 @@ VARIANTS = {
     "commas_in_text.tsv": lambda path: TABLE.assign(note="a, b, c, d, e, f, g, h, i, j, k, l").to_csv(
         path, sep="\t", index=False
     ),
+    "dashes.csv": as_text(lambda text: text.replace("\n", "\n,,-,-,-,-,,,\n", 1)),
     "old_mac.csv": as_text(lambda text: text.replace("\n", "\r")),
     "trailing_separators.csv": as_text(lambda text: text.replace("yes\n", "yes,\n")),
     "line_breaks.csv": lambda path: TABLE.assign(note="one\ntwo, three").to_csv(path, index=False),

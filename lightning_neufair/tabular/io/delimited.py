@@ -74,9 +74,8 @@ def _as_utf8(data: bytes, source: object, encoding: str | None) -> tuple[bytes, 
     decoded = UnicodeDammit(data, [encoding] if encoding else [], user_encodings=["utf-8", "windows-1252"])
     allowed = [decoded.find_codec(encoding)] if encoding else ["utf-8", "utf-16le", "utf-16be", "windows-1252"]
     text = decoded.unicode_markup or ""
-    if data and (
-        decoded.original_encoding not in allowed or decoded.contains_replacement_characters or "\0" in text[:999]
-    ):
+    is_binary = text[:1000].count("\0") > len(text[:1000]) / 10
+    if data and (decoded.original_encoding not in allowed or decoded.contains_replacement_characters or is_binary):
         raise InputError(
             f"{source} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. Save it as UTF-8, or set the "
             "encoding option."

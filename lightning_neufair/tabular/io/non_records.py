@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_neufair.support.checks import counted
-from lightning_neufair.tabular.features.text import name_key, value_key
+from lightning_neufair.tabular.features.text import MISSING, name_key, value_key
 
 TOTAL = r"(?i)\s*(?:(?:grand |sub-?)?totals?|gesamt|summe|totale|totaal)\s*:?\s*"
 SUMMARY = r"(?i)\s*(?:sum|average|mean|.+ total)\s*:?\s*"  # These may also be ordinary values.
@@ -18,6 +18,7 @@ def find_non_records(frame: pd.DataFrame) -> dict[int, str]:
     """By position, why a row is not a record."""
     filled = frame.notna().to_numpy()
     found = dict.fromkeys(np.flatnonzero(filled.sum(axis=1) <= (frame.shape[1] > 3)).tolist(), "a note")
+    found |= dict.fromkeys(_without_values(frame), "no values")
     if _is_units(frame):
         found[0] = "units"
     for name, column in list(frame.items())[:LABEL_COLUMNS]:
@@ -31,6 +32,15 @@ def find_non_records(frame: pd.DataFrame) -> dict[int, str]:
         if row not in found and not filled[row].all() and _sums_a_column(frame, row):
             found[row] = "a total"
     return dict(sorted(found.items()))
+
+
+def _without_values(frame: pd.DataFrame) -> list[int]:
+    """The rows whose every cell is empty or marked as missing, such as a line of dashes."""
+    rows = np.arange(len(frame))
+    for _, column in frame.items():
+        cells = column.iloc[rows]
+        rows = rows[(cells.isna() | cells.astype("str").str.strip().str.lower().isin(MISSING)).to_numpy()]
+    return rows.tolist()
 
 
 def _named_totals(text: pd.Series, filled: np.ndarray, known: list[int]) -> list[int]:
