@@ -66,7 +66,7 @@ class Metrics:
         self.impact_ratio = min(shares) / max(shares) if len(shares) > 1 and max(shares) else np.nan
 
     def __repr__(self) -> str:
-        return f"Figures(gap={self.gap:.4f}, f1={self.f1:.4f}, accuracy={self.accuracy:.4f})"
+        return f"Metrics(gap={self.gap:.4f}, f1={self.f1:.4f}, accuracy={self.accuracy:.4f})"
 
     def __eq__(self, other: object) -> bool:
         same_groups = isinstance(other, Metrics) and list(self.rates) == list(other.rates)

@@ -1,4 +1,4 @@
-"""Figures that need the scores themselves: ranking, calibration, and moving one threshold."""
+"""Metrics that need the scores themselves: ranking, calibration, and moving one threshold."""
 
 from dataclasses import dataclass
 

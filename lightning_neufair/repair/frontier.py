@@ -8,6 +8,7 @@ from tabulate import tabulate
 from torch import nn
 
 from lightning_neufair.masking.mask import without_repair
+from lightning_neufair.metrics.comparison import Metrics
 from lightning_neufair.metrics.criteria import DEFAULT_HOLD, SCORE_TITLES
 from lightning_neufair.repair.options import RepairOptions, check_keywords
 from lightning_neufair.repair.repair import Data, Repair
@@ -75,8 +76,8 @@ class Frontier:
         first = getattr(next(iter(self.results.values())), which)
         hold = first.criteria.hold
 
-        def cells(figures: Any) -> list[str]:
-            return [points(figures.gap), *(decimal(getattr(figures, name)) for name in hold)]
+        def cells(metrics: Metrics) -> list[str]:
+            return [points(metrics.gap), *(decimal(getattr(metrics, name)) for name in hold)]
 
         lines = [["unrepaired", *cells(first.before), "0.0", "0"]]
         for t, result in self.results.items():

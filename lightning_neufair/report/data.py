@@ -24,10 +24,10 @@ REPORTED = (
 )
 
 
-def _metrics(figures: Metrics) -> dict[str, Any]:
+def _metrics(metrics: Metrics) -> dict[str, Any]:
     return {
-        **{name: getattr(figures, name) for name in (*REPORTED, "calibration_error", "gaps")},
-        "groups": [{"group": group, **asdict(rates)} for group, rates in figures.rates.items()],
+        **{name: getattr(metrics, name) for name in (*REPORTED, "calibration_error", "gaps")},
+        "groups": [{"group": group, **asdict(rates)} for group, rates in metrics.rates.items()],
     }
 
 

@@ -34,8 +34,8 @@ def rates_plot(rows: Comparison) -> Figure:
     figure, panels = _panels(len(rows.criteria.strata), 9, 1.5 + 0.42 * len(shown), left=0.22)
     moments = [("before", rows.before, BEFORE, -0.15), ("after", rows.after, AFTER, 0.15)][: 1 + rows.repaired]
     for index, (stratum, axes) in enumerate(zip(rows.criteria.strata, panels, strict=True)):
-        for label, figures, colour, offset in moments:
-            selected, totals = rows.criteria.selected_and_totals(figures.counts)[:, index, shown]
+        for label, metrics, colour, offset in moments:
+            selected, totals = rows.criteria.selected_and_totals(metrics.counts)[:, index, shown]
             places = [place + offset for place, total in enumerate(totals) if total]
             selected, totals = selected[totals > 0], totals[totals > 0]
             axes.plot(100 * selected / totals, places, "o", color=colour, label=label)

@@ -56,7 +56,9 @@ class Rows(NamedTuple):
 
 
 class Objective:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, most_drift: float | None) -> None:
+        """`most_drift` bounds the calibration error against the original probabilities."""
+        self.most_drift = most_drift if problem.output.can_scale else MOST_CALIBRATION_DRIFT / 2
         self.problem, self.ranks = problem, problem.evaluator.ranks
         self.anchor = ANCHOR * ANCHOR_LOSS / max(1 - problem.t, ANCHOR_LOSS)
         self.size, self.num_groups = float(problem.counts.sum()), len(problem.counts)
@@ -103,7 +105,7 @@ class Objective:
         }
         if "auc" in self.problem.criteria.hold:
             sums["histogram"] = _histogram(torch.sigmoid(2 * relative), labels, AUC_BINS)
-        if not self.problem.output.can_scale:
+        if self.most_drift is not None:
             now = torch.sigmoid(margins + cut)
             excess = (now - torch.sigmoid(original + cut)) * rows.weights[:, None] / self.size
             sums["excess"] = _histogram(now.detach(), torch.ones_like(labels[:1]), CALIBRATION_BINS, excess)[0]
@@ -134,8 +136,8 @@ class Objective:
         # A score's standard error grows with the decisions changed, so few rows allow only a small repair.
         errors = (self._error_weights @ sums["changed"].clamp(min=0)).sqrt()
         violations = [self._slopes @ torch.cat(values) + self._intercepts + MARGIN_ERRORS * errors]
-        if "excess" in sums:
-            violations.append(sums["excess"].abs().sum(dim=0, keepdim=True) - MOST_CALIBRATION_DRIFT / 2)
+        if self.most_drift is not None:
+            violations.append(sums["excess"].abs().sum(dim=0, keepdim=True) - self.most_drift)
         return differences - differences.clamp(-self._aims, self._aims), torch.cat(violations)
 
     def loss(self, sums: Statistics, penalty: Penalty) -> Tensor:

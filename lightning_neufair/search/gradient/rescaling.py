@@ -6,7 +6,7 @@ from typing import ClassVar
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.base import Problem, SearchResult
 from lightning_neufair.search.gradient.base import GradientSearch
-from lightning_neufair.search.gradient.descent import DEFAULT_STEPS, descend, unit_rates
+from lightning_neufair.search.gradient.descent import DEFAULT_STEPS, MOST_DRIFT, descend, unit_rates
 from lightning_neufair.search.gradient.state import SearchState
 
 HIGHEST_SCALE = 4.0
@@ -20,7 +20,7 @@ class Rescaling(GradientSearch):
     name: ClassVar[str] = "rescale"
 
     def run(self, problem: Problem) -> SearchResult:
-        state, scales = SearchState(problem, self.p, self.time_limit), problem.evaluator.unmasked().float()
+        state, scales = SearchState(problem, self.p, self.time_limit, MOST_DRIFT), problem.evaluator.unmasked().float()
         scales = scales.to(state.evaluator.device)
         rates = [unit_rates(state.evaluator, RATE)]
         steps = self.steps or DEFAULT_STEPS

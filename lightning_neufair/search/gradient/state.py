@@ -18,10 +18,10 @@ STIFFNESS = 1000.0  # The weight of a squared violation when answers are compare
 class SearchState:
     """Steps run on an importance sample of the rows, which estimates the change since the last pass over all."""
 
-    def __init__(self, problem: Problem, p: float, time_limit: float | None) -> None:
+    def __init__(self, problem: Problem, p: float, time_limit: float | None, most_drift: float | None = None) -> None:
         self.problem = problem
         self.result = SearchResult(problem, time_limit)
-        self.objective = objective = Objective(problem)
+        self.objective = objective = Objective(problem, most_drift)
         self.stiffness = STIFFNESS * p
         self.evaluator, self.rows = problem.evaluator, objective.rows
         self._kept: Tensor | slice = slice(None)

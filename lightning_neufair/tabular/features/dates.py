@@ -1,4 +1,4 @@
-"""Dates in any one spelling, as days since 1970."""
+"""Dates in any one format, as days since 1970."""
 
 import datetime
 import re
