@@ -24,6 +24,8 @@ PARTS = re.compile(
     r"(?P<digits>[.,]?\d(?:[\d.,']| (?=\d{3}))*)(?P<exponent>[eE][+-]?\d+)?(?P<minus>-)?\+?"
     rf"(?P<unit> ?[%{CURRENCY}]| [^\W\d][\w/.]{{0,9}}|[a-z]{{2,6}})?(?(open)\))"
 )
+# Most cells are whole numbers, or have a point that cannot be a thousands separator. They skip the general rules.
+PLAIN = re.compile(r"-?[0-9]+(\.([0-9]{1,2}|[0-9]{4,}))?")
 DIGITS = {
     mark: re.compile(rf"(\d*|[1-9]\d{{0,2}}(?:[{other}' ]\d{{2,3}})*[{other}' ]\d{{3}})(?:[{mark}](\d*))?")
     for mark, other in (".,", ",.")
@@ -32,9 +34,10 @@ DIGITS = {
 
 def sample_of(column: pd.Series) -> list[str]:
     """Evenly spaced values that are not missing, as tidy text."""
-    present = column.dropna()
+    present = column.dropna() if column.hasnans else column
     texts = list(map(str, present.iloc[:: max(1, len(present) // SAMPLE_ROWS)].tolist()))
-    tidied = {text: tidy(text) for text in set(texts) if value_key(text)}
+    tidied = {text: text for text in texts if PLAIN.fullmatch(text)}
+    tidied |= {text: tidy(text) for text in set(texts) - tidied.keys() if value_key(text)}
     return [tidied[text] for text in texts if text in tidied]
 
 
@@ -54,6 +57,8 @@ def _unit(parts: re.Match[str]) -> str:
 
 def read_number(text: str, mark: str, unit: str | None = None) -> float:
     """Return NaN unless `text` is a number with this decimal mark, and with this unit or none."""
+    if PLAIN.fullmatch(text):
+        return float(text) if mark == "." or "." not in text else np.nan
     parts = PARTS.fullmatch(text)
     digits = parts and DIGITS[mark].fullmatch(parts["digits"])
     if not parts or not digits or (unit is not None and _unit(parts) not in ("", unit)):
@@ -120,7 +125,9 @@ class _Column:
     def _units(self, texts: Iterable[str]) -> Counter[str]:
         units: Counter[str] = Counter()
         for text in texts:
-            if parts := PARTS.fullmatch(text):
+            if PLAIN.fullmatch(text):
+                units[""] += self.sample[text]
+            elif parts := PARTS.fullmatch(text):
                 units[_unit(parts)] += self.sample[text]
         return units
 

@@ -120,21 +120,29 @@ def _split(
     odd: dict[int, str] = {}
 
     def set_aside(row: Any) -> str:
-        odd[row.number - 1] = row.text
+        odd[(row.number or 0) - 1] = row.text
         return "skip"
 
-    names = list(map(str, range(width)))
-    try:
-        table = pyarrow.csv.read_csv(
+    def parse(use_threads: bool) -> Any:
+        odd.clear()
+        names = list(map(str, range(width)))
+        return pyarrow.csv.read_csv(
             pyarrow.py_buffer(text)[start:],
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=BLOCK_BYTES),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=use_threads, block_size=BLOCK_BYTES),
             pyarrow.csv.ParseOptions(
-                delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+                delimiter=separator,
+                newlines_in_values=b'"' in text,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pyarrow.large_string()), null_values=[""], strings_can_be_null=True
             ),
         )
+
+    try:
+        table = parse(use_threads=len(text) > BLOCK_BYTES)
+        table = parse(use_threads=False) if -1 in odd else table  # Threads do not number the rows.
     except pyarrow.ArrowInvalid as error:
         list(_checked_lines(text, start, first_line, separator, width, source))
         raise InputError(f"{source} is not a readable table ({error}). Look for a stray quote.") from error

@@ -6,8 +6,8 @@ import pandas as pd
 from lightning_neufair.support.checks import counted
 from lightning_neufair.tabular.features.text import MISSING, name_key, value_key
 
-TOTAL = r"(?i)\s*(?:(?:grand |sub-?)?totals?|gesamt|summe|totale|totaal)\s*:?\s*"
-SUMMARY = r"(?i)\s*(?:sum|average|mean|.+ total)\s*:?\s*"  # These may also be ordinary values.
+TOTAL = r"\s*(?:(?:grand |sub-?)?totals?|gesamt|summe|totale|totaal)\s*:?\s*"
+SUMMARY = r"\s*(?:sum|average|mean|.+ total)\s*:?\s*"  # These may also be ordinary values.
 LABEL_COLUMNS = 3  # The first columns, in which a total is named.
 LAST_ROWS = 3
 FEWEST_ROWS = 5  # That can show which columns a record fills.
@@ -45,10 +45,11 @@ def _without_values(frame: pd.DataFrame) -> list[int]:
 
 def _named_totals(text: pd.Series, filled: np.ndarray, known: list[int]) -> list[int]:
     """A word alone is no proof: the rows that have it must lack what records have, or it must end the table."""
-    is_total, is_summary = (text.str.fullmatch(pattern).to_numpy() for pattern in (TOTAL, SUMMARY))
-    named = np.flatnonzero(is_total | is_summary)
-    if not len(named):
+    suspects = ~filled.all(axis=1) | (np.arange(len(text)) >= len(text) - LAST_ROWS)
+    if not text[suspects].str.fullmatch(f"(?:{TOTAL}|{SUMMARY})", case=False).any():
         return []
+    is_total, is_summary = (text.str.fullmatch(each, case=False).to_numpy() for each in (TOTAL, SUMMARY))
+    named = np.flatnonzero(is_total | is_summary)
     others = np.delete(filled, [*named, *known], axis=0)
     usual = others.sum(axis=0) >= max(0.99 * len(others), 1)
     lacking = (

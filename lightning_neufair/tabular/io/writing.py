@@ -91,7 +91,9 @@ def _write_text(header: list[str], columns: list[pd.Series], separator: str, mar
 
     def as_cells(text: Any) -> Any:
         text = text.fill_null("")
-        if pc.any(pc.match_substring_regex(text, f"{FORMULA}|{needs_quotes}")).as_py():
+        text = text.combine_chunks() if isinstance(text, pyarrow.ChunkedArray) else text
+        data = _bytes_of(text).to_pybytes()  # Most columns have none of these, and bytes are far quicker to search.
+        if any(byte in data for byte in b'=+-@\t\r\n"' + separator.encode()):
             risky = pc.and_not(pc.match_substring_regex(text, FORMULA), pc.match_substring_regex(text, HARMLESS))
             text = pc.if_else(risky, joined("'", text), text)
             special = pc.match_substring_regex(text, needs_quotes)
@@ -101,7 +103,14 @@ def _write_text(header: list[str], columns: list[pd.Series], separator: str, mar
     file.write((separator.join(as_cells(pyarrow.array(header, TEXT)).to_pylist()) + "\n").encode())
     for start in range(0, len(columns[0]), BLOCK_ROWS):
         cells = [as_cells(_as_text(column.iloc[start : start + BLOCK_ROWS], mark)) for column in columns]
-        file.write(("\n".join(joined(*cells, between=separator).to_pylist()) + "\n").encode())
+        file.write(_bytes_of(joined(joined(*cells, between=separator), "\n")))
+
+
+def _bytes_of(text: Any) -> Any:
+    """An array's texts, end to end."""
+    _, offsets, data = text.buffers()
+    start, stop = np.frombuffer(offsets, dtype=np.int64)[[text.offset, text.offset + len(text)]]
+    return (data or pyarrow.py_buffer(b""))[start:stop]
 
 
 def _write_parquet(header: list[str], columns: list[pd.Series], file: IO[bytes]) -> None:
