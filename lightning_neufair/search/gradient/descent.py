@@ -13,7 +13,6 @@ from lightning_neufair.search.gradient.state import SearchState
 
 DEFAULT_STEPS = 160
 STEPS_PER_PASS = 16  # Between passes over all rows.
-MOST_DRIFT = 0.02  # Of the calibration. A continuous edit can bend the scores in ways that no temperature undoes.
 WARMUP_STEPS = 5
 CORRECTION_RATE = 0.01
 SOFTNESS = 0.005  # The augmented Lagrangian's share of the full stiffness.

@@ -6,10 +6,11 @@ from typing import ClassVar
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.base import Problem, SearchResult
 from lightning_neufair.search.gradient.base import GradientSearch
-from lightning_neufair.search.gradient.descent import DEFAULT_STEPS, MOST_DRIFT, descend, unit_rates
+from lightning_neufair.search.gradient.descent import DEFAULT_STEPS, descend, unit_rates
 from lightning_neufair.search.gradient.state import SearchState
 
 HIGHEST_SCALE = 4.0
+MOST_DRIFT = 0.02  # Of the calibration. Large scales bend the scores in ways that no temperature undoes.
 RATE = 0.05
 
 

@@ -8,7 +8,7 @@ import torch
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.base import Problem, SearchResult
 from lightning_neufair.search.gradient.base import GradientSearch
-from lightning_neufair.search.gradient.descent import DEFAULT_STEPS, MOST_DRIFT, descend, rate_for
+from lightning_neufair.search.gradient.descent import DEFAULT_STEPS, descend, rate_for
 from lightning_neufair.search.gradient.state import SearchState
 
 RATE = 0.03  # As a share of the size of a layer's weights.
@@ -27,7 +27,7 @@ class WeightTuning(GradientSearch):
     def run(self, problem: Problem) -> SearchResult:
         evaluator = problem.evaluator
         scales = evaluator.unmasked().to(evaluator.device)
-        state = SearchState(problem, self.p, self.time_limit, MOST_DRIFT)
+        state = SearchState(problem, self.p, self.time_limit)
         descend(
             state,
             [torch.zeros_like(weight, dtype=torch.float32) for weight in evaluator.weights],
