@@ -448,8 +448,9 @@ def test_repeat_customers_stay_in_one_split_and_are_no_input(name, value):
     assert "2,000 rows are from 400 people" in dataset.schema.warnings[-1]
 
 
-def test_a_branch_is_not_taken_for_a_person():
-    assert not build(TABLE.assign(branch_id=np.arange(400) % 30)).schema.warnings
+def test_a_branch_or_a_first_name_is_not_taken_for_a_person():
+    first = TABLE["sex"] + [chr(97 + row % 26) + chr(97 + row % 5) for row in range(400)]
+    assert not build(TABLE.assign(branch_id=np.arange(400) % 30, first_key=first)).schema.warnings
 
 
 def test_copies_of_the_protected_column_are_left_out_and_proxies_are_measured():

@@ -66,8 +66,10 @@ def first_rows(column: pd.Series, skip_common: bool) -> np.ndarray:
     return first[inverse]
 
 
-def names_people(firsts: np.ndarray, groups: np.ndarray) -> bool:
+def names_people(column: pd.Series, firsts: np.ndarray, groups: np.ndarray) -> bool:
     """Whether an identifier repeats, and its rows stay in one group far more often than a branch's would."""
+    if np.mean([each.isalpha() for each in sample_of(column)]) > 0.5:
+        return False  # First names go with the sexes, but many people share one.
     repeats = firsts != np.arange(len(firsts))
     by_chance = 1 - ((np.bincount(groups + 1) / len(groups)) ** 2).sum()
     return bool(repeats.any() and (groups != groups[firsts])[repeats].mean() <= 0.25 * by_chance)

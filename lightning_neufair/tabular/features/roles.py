@@ -38,7 +38,7 @@ class Roles:
         firsts = {name: first_rows(table[name], skip_common=False) for name in named("person")}
         if not firsts:
             found = {name: first_rows(table[name], skip_common=True) for name in identifiers}
-            firsts = {name: rows for name, rows in found.items() if names_people(rows, groups)}
+            firsts = {name: rows for name, rows in found.items() if names_people(table[name], rows, groups)}
         self.person_columns = list(firsts)
         self.people = linked(list(firsts.values())) if firsts else np.arange(len(table))  # Each one's first row.
 
