@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,8 +85,9 @@ def _digest(record: dict[str, Any]) -> str:
 def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
     """Version 1 listed rare values, knew no column's usual size, and took label 1 for the favourable one."""
     encoding, said = stored["encoding"], stored["recipe"]["favorable"] is not None
+    # The mean stands for a column's usual size only where that is not skewed.
     quantities = [
-        each | {"sizes": [0.0, math.hypot(each["mean"], each["scale"]), max(-each["low"], each["high"])]}
+        each | {"sizes": [each["mean"] / 10, each["mean"], each["high"]] if each["scale"] < each["mean"] else []}
         for each in encoding["quantities"]
     ]
     categories = [each | {"has_rare": bool(each["rare"])} for each in encoding["categories"]]

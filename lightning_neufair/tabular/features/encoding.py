@@ -176,7 +176,7 @@ def _scale_notes(numeric: NumericColumn, values: np.ndarray) -> list[str]:
     ratio, many = max(size / usual, usual / size), len(sizes) >= ROWS_TO_TELL_A_SCALE
     unit = f" in {numeric.value_format!r}" if numeric.value_format else ""
     found = f"its values are around {size:.3g}, and training's were around {usual:g}{unit}"
-    if many and ratio > OTHER_SCALE:
+    if many and ratio > OTHER_SCALE and not small <= size <= large:
         raise InputError(f"Column {numeric.name!r} is on another scale: {found}. Convert it to training's unit.")
     doubtful = (many and ratio > DOUBTFUL_SCALE) or not small / 2 <= size <= 2 * large
     return [f"{numeric.name}: {found}. Check that the unit is the same."] * doubtful
