@@ -9,7 +9,7 @@ demo: $(VENV)/installed
 	$(BIN)/python train.py dataset=acs_income
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4
+	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
