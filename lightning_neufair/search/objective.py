@@ -31,6 +31,7 @@ ANCHOR_DISTANCE = 0.12  # The weight has doubled at this distance, so that a lar
 ANCHOR_LOSS = 0.02  # A `t` that allows a larger loss than this weakens the anchor in proportion.
 # A search stays inside each bound by this many standard errors of the score's change, and by this share.
 MARGIN_ERRORS, MARGIN = 1.0, 0.002
+TIGHTENING = 3.0  # In violations.
 ACTUAL_SHARE = 0.5
 AUC_BINS = 64
 
@@ -160,6 +161,11 @@ class Objective:
         by_floor = stiffness * violations.clamp(min=0).sum() * (soft * (1 - soft) / width).square()
         anchor = self.anchor * (1 + 2 * sums["distance"] / ANCHOR_DISTANCE) / self._information
         return by_residual, (anchor * now * (1 - now) + by_floor / self.size) * rows.weights
+
+    def tighten(self, sums: Statistics) -> None:
+        """Aim further inside each bound that this candidate broke, but no further than half way to the original."""
+        broken, slack = (self.residuals(each)[1][: len(self._intercepts)] for each in (sums, self.original))
+        self._intercepts = self._intercepts + torch.minimum(TIGHTENING * broken, -slack / 2).clamp(min=0)
 
     def importance(self) -> Tensor:
         """How much each row matters to an estimate: most where it is near the threshold, and in a small cell."""

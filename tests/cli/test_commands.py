@@ -49,6 +49,13 @@ def test_the_scripts_train_and_repair_adult_without_a_download_or_noise(monkeypa
     assert same_weights(model, state(first))
 
 
+def test_a_gap_that_pulls_the_search_past_its_floor_is_still_repaired(command):
+    command("train", "dataset=adult", "metric=demographic_parity", "hold=accuracy", "seed=4", "hydra.run.dir=out")
+    before, after = (report("out")["test"][when] for when in ("before", "after"))
+    assert after["gap"] < 0.75 * before["gap"]
+    assert after["accuracy"] > 0.97 * before["accuracy"]
+
+
 def test_help_imports_no_torch():
     for script in ("train.py", "repair.py"):
         done = python("-X", "importtime", ROOT / script, "--help")

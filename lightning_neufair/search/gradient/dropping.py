@@ -56,6 +56,9 @@ class GuidedAnnealing(GradientSearch):
             start = _relax_and_round(state, round(RELAXED_SHARE * steps))
         if _dropped(start) in allowed:
             _anneal(state, start, allowed, steps - state.result.steps - round(RESERVE * steps))
+        if not state.result.candidates:
+            # A penalty lets a large gap pull the search just past a bound, where no mask is an answer.
+            state.objective.tighten(state.statistics)
         # Going on from the best answer, or else from the original model, is slower but stays within the constraints.
         _anneal(state, [original, *state.result.candidates][-1], allowed, steps - state.result.steps, hot=False)
         return state.result
