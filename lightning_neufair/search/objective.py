@@ -57,6 +57,8 @@ class Rows(NamedTuple):
 
 
 class Objective:
+    _intercepts: Tensor
+
     def __init__(self, problem: Problem, most_drift: float | None) -> None:
         """`most_drift` bounds the calibration error against the original probabilities."""
         self.most_drift = most_drift if problem.output.can_scale else MOST_CALIBRATION_DRIFT / 2
