@@ -13,9 +13,11 @@ from scipy import stats
 from tabulate import tabulate
 
 from lightning_neufair.cli import config
-from lightning_neufair.metrics.comparison import Metrics
+from lightning_neufair.metrics.axes import Axes
 from lightning_neufair.metrics.counts import Targets
 from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.metrics.definitions import METRICS
+from lightning_neufair.metrics.model_metrics import Metrics
 from lightning_neufair.tabular.dataset import Dataset
 from lightning_neufair.tabular.training.fit import fit
 
@@ -74,9 +76,9 @@ def rows_of(dataset, part):
 
 
 def figures_of(decisions, rows, dataset, metric="equalized_odds"):
-    names = dataset.rows.group_names
+    names = dataset.groups.names[0]
     counts = Targets.of(rows[2], rows[1], len(names)).count(np.asarray(decisions).astype(int))
-    return Metrics(counts, names, Criteria(metric, dataset.schema.classes.favorable))
+    return Metrics(counts, Axes([names]), Criteria(METRICS[metric], dataset.schema.classes.favorable))
 
 
 def mean(values, digits=2, scale=1):

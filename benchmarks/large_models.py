@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import lightning_neufair as nf
-from lightning_neufair.metrics.counts import F1, score
 
 ROWS, BATCH = 2000, 50
 

@@ -6,6 +6,7 @@ defaults:
 run: ???
 input: ???
 output: ???
+max_gap: null
 separator: null
 encoding: null
 sheet: null
@@ -22,6 +23,7 @@ hydra:
       Score a table with a finished run, and report on its fairness if it has the target and the
       protected columns. For example:
         run=DIR input=new.csv output=scored.csv
+      With max_gap=0.05, the exit status is 3 unless these rows show a gap within that.
     footer: Set any option as key=value. docs/your-own-table.md explains them all.
     template: |
       ${hydra.help.header}

@@ -10,6 +10,7 @@ data: null
 metric: null
 hold: null
 target_gap: null
+max_gap: null
 layers: null
 frontier: null
 seed: null

@@ -12,6 +12,7 @@ defaults:
 metric: null
 hold: null
 target_gap: null
+max_gap: null
 layers: null
 frontier: null
 seed: 0

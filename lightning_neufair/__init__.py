@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from lightning_neufair.masking.mask import NeuronMask as NeuronMask
     from lightning_neufair.metrics.fairness_gap import FairnessGap as FairnessGap
     from lightning_neufair.regularizer import MomentRegularizer as MomentRegularizer
+    from lightning_neufair.repair.audit import audit as audit
     from lightning_neufair.repair.frontier import Frontier as Frontier
     from lightning_neufair.repair.frontier import frontier as frontier
     from lightning_neufair.repair.function import repair_model as repair_model
     from lightning_neufair.repair.result import RepairResult as RepairResult
     from lightning_neufair.repair.result import load_result as load_result
+    from lightning_neufair.report.audit import AuditResult as AuditResult
     from lightning_neufair.search.gradient.dropping import GuidedAnnealing as GuidedAnnealing
     from lightning_neufair.search.gradient.rescaling import Rescaling as Rescaling
     from lightning_neufair.search.gradient.tuning import WeightTuning as WeightTuning
@@ -26,6 +28,7 @@ __version__ = "0.2.0"
 
 # Names load on first use, so that `--help` imports no torch, and `repair_model` no Lightning.
 _HOMES = {
+    "AuditResult": "report.audit",
     "Exhaustive": "search.paper.exhaustive",
     "FairnessGap": "metrics.fairness_gap",
     "Frontier": "repair.frontier",
@@ -40,6 +43,7 @@ _HOMES = {
     "SingleNeuron": "search.paper.exhaustive",
     "TableModel": "tabular.model",
     "WeightTuning": "search.gradient.tuning",
+    "audit": "repair.audit",
     "frontier": "repair.frontier",
     "load_result": "repair.result",
     "repair_model": "repair.function",

@@ -38,4 +38,4 @@ def hooked_logits(model, masked_layers, dropped, x):
 def count(logits, rows):
     counts = np.zeros((int(rows[2].max()) + 2, 2, 2), dtype=int)
     np.add.at(counts, (rows[2].numpy(), rows[1].numpy(), (logits > 0).long().numpy()), 1)
-    return counts
+    return counts[None, None, None]

@@ -3,15 +3,18 @@
 dataset:
   name: table
   path: null
+  task: binary
   target: null
   positive: null
   favorable: null
   protected: null
+  crossed: true
   cuts: null
   merge: null
   groups: null
   split: null
   person: null
+  weight: null
   features: null
   exclude: null
   categorical: null

@@ -237,9 +237,8 @@ class NeuFairRepair(Callback):
         try:
             with ranks.failing_together(), evaluating(pl_module):
                 batches = recording.batches if recording else loaders.collect(trainer, loader, self.options)
-                result = with_holdout(
-                    self.result, self._scorer(trainer, pl_module), batches, self.result.setup.groups, ranks
-                )
+                scorer, metric = self._scorer(trainer, pl_module), self.options.criteria.metric
+                result = with_holdout(self.result, scorer, batches, self.result.setup.groups, ranks, metric)
         except Exception as error:
             warnings.warn(f"NeuFairRepair has no held-out figures, as the test rows gave {error!r}", stacklevel=1)
             return

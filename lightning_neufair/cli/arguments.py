@@ -10,7 +10,11 @@ from lightning_neufair.support.errors import InputError
 
 # Options whose values are always text. Hydra would read 2024_01 as 202401, and 1.10 as 1.1.
 LISTS = {f"dataset.{name}" for name in ("protected", "groups", "features", "exclude", "categorical", "person")}
-TEXTS = {f"dataset.{name}" for name in ("path", "target", "positive", "favorable", "split", "sheet", "separator")}
+TEXTS = {
+    f"dataset.{name}" for name in ("path", "target", "positive", "favorable", "split", "weight", "sheet", "separator")
+}
+LISTS |= {"protected", "groups"}
+TEXTS |= {"score", "decision", "selected", "target", "positive", "favorable", "weight"}
 TEXTS |= LISTS | {"run", "runs", "data", "input", "output", "sheet", "separator"}
 # An item in quotes, or a bare one up to the next bracket or comma. In braces, a colon ends a key.
 LIST_ITEM, MERGE_ITEM = (
@@ -29,7 +33,7 @@ def _quoted(argument: str, is_sweep: bool) -> str:
         return argument
     name = key.lstrip("+")
     is_list = value[0] + value[-1] == "[]" and name in LISTS
-    if is_list or name == "dataset.merge":
+    if is_list or name in ("dataset.merge", "merge"):
         argument = f"{key}={(LIST_ITEM if is_list else MERGE_ITEM).sub(_item, value)}"
     is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if name in TEXTS and not (is_list or is_quoted or (is_sweep and _parses(argument) and set(value) & set(",("))):

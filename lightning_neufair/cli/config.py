@@ -52,6 +52,7 @@ class TrainConfig:
     metric: str | None
     hold: Any
     target_gap: float | None
+    max_gap: float | None
     layers: Any
     frontier: list[float] | None
     seed: int
@@ -96,6 +97,7 @@ class RepairConfig:
     metric: str | None
     hold: Any
     target_gap: float | None
+    max_gap: float | None
     layers: Any
     frontier: list[float] | None
     seed: int | None
@@ -106,6 +108,29 @@ class PredictConfig(FileFormat):
     run: str = "???"
     input: str = "???"
     output: str = "???"
+    max_gap: float | None = None
+
+
+@dataclass
+class AuditConfig(FileFormat):
+    input: str = "???"
+    output: str | None = None
+    score: str | None = None
+    threshold: float | None = None
+    decision: str | None = None
+    selected: str | None = None
+    task: str = "binary"
+    target: Any = None
+    positive: Any = None
+    favorable: Any = None
+    protected: Any = "???"
+    crossed: bool = True
+    cuts: Any = None
+    merge: Any = None
+    groups: Any = None
+    weight: Any = None
+    metric: str | None = None
+    max_gap: float | None = None
 
 
 def checked(schema: type[T], composed: DictConfig) -> T:

@@ -9,8 +9,8 @@ from lightning_neufair.cli.config import RepairConfig, SearchConfig, TrainConfig
 from lightning_neufair.repair.frontier import Frontier
 from lightning_neufair.repair.options import RepairOptions
 from lightning_neufair.repair.repair import Repair
+from lightning_neufair.report.formats import decision_rule
 from lightning_neufair.report.text import summary, wrap
-from lightning_neufair.report.words import decision_rule
 from lightning_neufair.search.base import Search
 from lightning_neufair.search.paper.base import BoundedSearch
 from lightning_neufair.search.registry import SEARCHES
@@ -21,25 +21,27 @@ from lightning_neufair.tabular.model import TRAINING_ROWS_FILE, TableModel
 from lightning_neufair.tabular.repairing import described, prepare_repair
 
 
-def repair(options: RepairConfig, folder: Path) -> None:
+def repair(options: RepairConfig, folder: Path) -> bool | None:
+    """Return whether the run passes its `max_gap`."""
     with runs.claimed(folder):
-        _repair(options, folder)
+        return _repair(options, folder)
 
 
-def _repair(options: RepairConfig, folder: Path) -> None:
+def _repair(options: RepairConfig, folder: Path) -> bool | None:
     source = runs.latest(Path(options.runs)) if options.run is None else Path(options.run).expanduser()
     earlier = TableModel.load(source)
     schema, criteria = earlier.schema, earlier.result.searched.criteria
     search = build_search(options.search, schema.config.max_dropped, options.frontier)
     repair_options: dict[str, Any] = {
-        "metric": options.metric or criteria.metric,
+        "metric": options.metric or criteria.metric.name,
+        "max_gap": options.max_gap,
         "layers": options.layers,
     }
     for name in ("hold", "target_gap", "seed"):
         repair_options[name] = (
             getattr(earlier.result.setup, name) if getattr(options, name) is None else getattr(options, name)
         )
-    RepairOptions(**repair_options)
+    RepairOptions(task=schema.config.task, **repair_options)
     print(
         f"Starting from the unrepaired weights of {runs.shown(source)} ({earlier.result.setup.data}).",
         flush=True,
@@ -54,7 +56,7 @@ def _repair(options: RepairConfig, folder: Path) -> None:
     dataset = Dataset.rebuild(schema, training)
     earlier.result.mask.undo(earlier.model)
     prepared = prepare_repair(earlier.model, dataset, search=search, threshold=earlier.threshold, **repair_options)
-    repair_and_write(prepared, search, earlier, dataset, replace(options, run=str(source.absolute())), folder)
+    return repair_and_write(prepared, search, earlier, dataset, replace(options, run=str(source.absolute())), folder)
 
 
 def build_search(options: SearchConfig, paper_bound: int | None, frontier: list[float] | None) -> Search | None:
@@ -84,7 +86,7 @@ def repair_and_write(
     dataset: Dataset,
     options: TrainConfig | RepairConfig,
     folder: Path,
-) -> None:
+) -> bool | None:
     frontier = Frontier.explore(prepared, options.frontier) if options.frontier else None
     if frontier is not None and search is not None and search.t in frontier.results:
         result = frontier[search.t]
@@ -94,7 +96,10 @@ def repair_and_write(
     result = described(result, dataset, start.result.setup.group_accuracy)
     if frontier is not None:  # The test rows speak for the point that is taken, and must not help to choose it.
         frontier = Frontier({t: replace(each, holdout=None) for t, each in frontier.results.items()})
+        result = replace(result, frontier=frontier.results)
     written = runs.write_run(folder, replace(start, training=dataset.training, result=result), options, frontier)
     if frontier is not None:
         print(f"\n{frontier}\nTo take a point, repair again with search.t= set to it.")
-    print(f"\n{summary(result)}\n{wrap(decision_rule(result))}\n{runs.list_written(written)}")
+    rule = decision_rule(result.setup.task, result.searched)
+    print(f"\n{summary(result)}\n\n{wrap(rule)}\n{runs.list_written(written)}")
+    return result.passed

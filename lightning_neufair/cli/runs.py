@@ -9,7 +9,7 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from lightning_neufair.repair.frontier import Frontier
-from lightning_neufair.repair.result import RepairResult
+from lightning_neufair.report.saving import Reportable
 from lightning_neufair.support.files import replacing, write_text
 from lightning_neufair.tabular.model import MODEL_FILE, TRAINING_ROWS_FILE, TableModel
 from lightning_neufair.tabular.splitting import SPLIT_NAMES
@@ -62,7 +62,7 @@ def claimed(folder: Path) -> Iterator[None]:
         marker.unlink()
 
 
-def write_reports(result: RepairResult, html: Path, data: Path) -> list[Path]:
+def write_reports(result: Reportable, html: Path, data: Path) -> list[Path]:
     result.save_report(html)
     result.save_report(data)
     return [html, data]

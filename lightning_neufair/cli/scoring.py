@@ -7,9 +7,11 @@ import pandas as pd
 
 from lightning_neufair.cli import runs
 from lightning_neufair.cli.config import PredictConfig
+from lightning_neufair.repair.options import checked_gap
 from lightning_neufair.repair.result import RepairResult
+from lightning_neufair.report.formats import decision_rule
 from lightning_neufair.report.text import summary, wrap
-from lightning_neufair.report.words import action, decision_rule
+from lightning_neufair.report.words import action, gate
 from lightning_neufair.support.checks import counted
 from lightning_neufair.support.errors import InputError
 from lightning_neufair.tabular.config import FileFormat
@@ -21,7 +23,9 @@ from lightning_neufair.tabular.io.writing import check_output, write_table
 from lightning_neufair.tabular.model import PREDICTION, TableModel
 
 
-def predict(options: PredictConfig) -> None:
+def predict(options: PredictConfig) -> bool | None:
+    """Return whether the rows pass `max_gap`."""
+    max_gap = checked_gap("max_gap", options.max_gap)
     source, output = Path(options.input).expanduser(), Path(options.output).expanduser()
     reports = output.with_suffix(".report.html"), output.with_suffix(".report.json")
     check_output(output)
@@ -44,28 +48,35 @@ def predict(options: PredictConfig) -> None:
     table = read_table(source, options, model.schema.encoding.names)
     records = table.records
     inputs, notes = model.schema.encoding.encode(records, options)
-    for note in [f"No decision for {describe(table.non_records, 'line')}."] * bool(table.non_records) + notes:
+    for note in (
+        [f"No decision for {describe(table.non_records, 'line')}."] * bool(table.non_records) + notes + model.warnings
+    ):
         print(wrap(note))
     scored, mark = model.with_predictions(table, inputs), "."
     if table.separator:
         usual = "." if table.separator == "," else model.schema.encoding.decimal_mark
         mark = NumberReader(records, options.decimal).table_mark(usual)
     write_table(scored, output, mark)
-    sizes = scored.frame[PREDICTION].value_counts().sort_index()
-    decided = "; ".join(f"{value} {size:,}" for value, size in sizes.items())
-    print(wrap(f"Scored {counted(len(records), 'row')}: {decided}. {decision_rule(model.result)}"))
-
+    told = f"Scored {counted(len(records), 'row')}."
+    if model.schema.classes.names:
+        sizes = scored.frame[PREDICTION].value_counts().sort_index()
+        told = f"{told[:-1]}: {'; '.join(f'{value} {size:,}' for value, size in sizes.items())}. "
+        told += decision_rule(model.result.setup.task, model.result.searched)
+    print(wrap(told))
     written = [output]
     try:
-        result = _audit(model, records, inputs, options, digest)
+        result = _audit(model, records, inputs, options, digest).with_setup(max_gap=max_gap)
     except InputError as error:
-        print(wrap(f"{action(model.result)} There is no fairness report for these rows. {error}"))
+        print(wrap(f"{action(model.result)} There is no fairness report for these rows. {error} {gate(None, max_gap)}"))
+        passed = None if max_gap is None else False
         if reports[0].exists():
             print(wrap(f"{reports[0]} is from an earlier scoring, and does not describe these rows."))
     else:
+        passed = result.passed
         written += runs.write_reports(result, *reports)
         print(f"\n{summary(result)}")
     print(runs.list_written(written))
+    return passed
 
 
 def _audit(model: TableModel, table: pd.DataFrame, inputs: Inputs, options: PredictConfig, digest: str) -> RepairResult:

@@ -8,10 +8,12 @@ from lightning_neufair.forward.evaluator import Evaluator
 from lightning_neufair.masking.edit import Edit
 
 CALL_OVERHEAD = 2e6  # Python's cost for one chunk, in multiply-adds.
+COUNTING = 1e3  # The cost of counting one decision.
+MOST_WORK, FEWEST_FLIPS = 5e11, 500  # Of a default search.
 
 
 class MaskCounter:
-    """Runs the searched layers for each mask. Counts are this rank's alone."""
+    """Runs the searched layers for each mask. It gives the `tables` of this rank's `Counts`."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator = evaluator
@@ -25,7 +27,7 @@ class MaskCounter:
         self.scales[unit] = 1 - self.scales[unit]
 
     def counts(self) -> np.ndarray:
-        return self.evaluator.local_counts(self.evaluator.margins(Edit(self.scales)))
+        return self.evaluator.local_counts(self.evaluator.margins(Edit(self.scales))).tables
 
     def counts_after(self, unit: int) -> np.ndarray:
         """The counts if `unit` were flipped. The array is valid until the next call."""
@@ -43,13 +45,19 @@ class MaskCounter:
             tables.append(self.counts().copy())
             for unit in subset:
                 self.flip(unit)
-        return np.stack(tables, axis=-1)
+        return np.stack(tables)
+
+    def affordable_flips(self, wanted: int) -> int:
+        return min(wanted, max(FEWEST_FLIPS, int(MOST_WORK / self.work_per_mask)))
 
     @property
     def work_per_mask(self) -> float:
         """Roughly what a new mask costs, in multiply-adds."""
         evaluator = self.evaluator
-        return evaluator.rows * evaluator.layout.cost.multiply_adds + len(evaluator.chunks) * CALL_OVERHEAD
+        return (
+            evaluator.rows * (evaluator.layout.cost.multiply_adds + COUNTING * evaluator.task.outputs)
+            + len(evaluator.chunks) * CALL_OVERHEAD
+        )
 
     @property
     def work_per_subset(self) -> float:

@@ -59,8 +59,8 @@ class MaskedForward:
             parts = [chunk.outputs(replacements) for chunk in self.chunks]
         return torch.cat(parts)
 
-    def jacobian(self, scales: Tensor, read: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """The number that `read` makes of each row's outputs, and its derivative by each scale as [row, unit]."""
+    def jacobian(self, scales: Tensor, read: Callable[[Tensor], Tensor]) -> Tensor:
+        """The derivative by each scale of the numbers that `read` makes of each row's outputs: [row, number, unit]."""
         masked_layers = self.layout.masked_layers
         gating = gating_by(masked_layers, scales.detach().to(self.device).requires_grad_())
         seen: dict[int, tuple[Tensor, Tensor]] = {}
@@ -69,19 +69,18 @@ class MaskedForward:
             seen[index] = inputs.detach(), gating(index, inputs)
             return seen[index][1]
 
-        sizes = [chunk.rows for chunk in self.chunks]
-        values = torch.empty(sum(sizes), dtype=torch.float32, device=self.device)
-        jacobian = values.new_zeros(len(values), self.units)
-        for chunk, its_values, block in zip(self.chunks, values.split(sizes), jacobian.split(sizes), strict=True):
+        blocks = []
+        for chunk in self.chunks:
             seen.clear()
             with torch.enable_grad():
-                outputs = read(chunk.outputs({}, remembering))
-                gradients = gradient(outputs.sum(), [gated for _, gated in seen.values()])
-            its_values.copy_(outputs.detach())
-            by_layer = block.split([masked_layer.units for masked_layer in masked_layers], dim=1)
-            for (index, (inputs, _)), upstream in zip(seen.items(), gradients, strict=True):
-                by_layer[index].copy_(masked_layers[index].sum_by_row_and_unit(inputs * upstream, chunk.rows))
-        return values, jacobian
+                totals = read(chunk.outputs({}, remembering)).sum(dim=0).unbind()
+            blocks.append(torch.zeros(chunk.rows, len(totals), self.units, dtype=torch.float32, device=self.device))
+            for total, block in zip(totals, blocks[-1].unbind(dim=1), strict=True):
+                gradients = gradient(total, [gated for _, gated in seen.values()], again=len(totals) > 1)
+                by_layer = block.split([masked_layer.units for masked_layer in masked_layers], dim=1)
+                for (index, (inputs, _)), upstream in zip(seen.items(), gradients, strict=True):
+                    by_layer[index].copy_(masked_layers[index].sum_by_row_and_unit(inputs * upstream, chunk.rows))
+        return torch.cat(blocks)
 
     def sample(self, chances: Tensor, order: Tensor) -> tuple[Self, Tensor, Tensor]:
         """Keep each row with its chance. Return the pass over those, their positions here, and their weights.
@@ -135,11 +134,11 @@ def _append(chunks: list[Chunk], chunk: Chunk) -> None:
         chunks.append(chunk)
 
 
-def gradient(value: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def gradient(value: Tensor, inputs: Sequence[Tensor], again: bool = False) -> Sequence[Tensor]:
     if not value.requires_grad:
         raise NotDifferentiable
     try:
-        return torch.autograd.grad(value, inputs, materialize_grads=True)
+        return torch.autograd.grad(value, inputs, retain_graph=again, materialize_grads=True)
     except RuntimeError as error:
         if "not implemented" in str(error) or "inplace operation" in str(error):
             raise NotDifferentiable(f"({error})") from error

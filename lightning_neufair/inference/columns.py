@@ -1,4 +1,4 @@
-"""Reading the groups of a batch."""
+"""Reading the groups and the weights of a batch."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from datetime import date
@@ -6,13 +6,16 @@ from enum import Enum
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_neufair.inference.batches import columns_of
+from lightning_neufair.inference.tasks.base import numbers
 from lightning_neufair.support.checks import listing
 from lightning_neufair.support.errors import InputError, InputTypeError
 
 MAX_GROUPS = 500
+MAX_ATTRIBUTES = 100
 
 
 def read_group_indices(groups: Any, rows: int, num_groups: int) -> Tensor:
@@ -24,6 +27,15 @@ def read_group_indices(groups: Any, rows: int, num_groups: int) -> Tensor:
     if ((indices != groups.reshape(-1)) | (indices < 0) | (indices >= num_groups)).any():
         raise InputError(f"{wanted}, and these hold {listing(groups.unique().tolist())}. Renumber, or set num_groups.")
     return indices
+
+
+def read_weights(weights: Any, rows: int) -> Tensor:
+    values = numbers(weights, "Weights must be numbers. Convert them first.")
+    if values.numel() != rows:
+        raise InputError(f"There are {rows} scores, and the weights have shape {list(values.shape)}. Give one a row.")
+    if not (values.isfinite() & (values >= 0)).all():
+        raise InputError("Some weights are negative, infinite or missing. Give such rows a weight of 0.")
+    return values.reshape(-1).to(torch.promote_types(values.dtype, torch.float32))
 
 
 def check_aligned(values: Any) -> None:
@@ -47,8 +59,6 @@ def _as_array(values: Any) -> np.ndarray:
 
 
 def _group_columns(groups: Any, rows: int) -> list[np.ndarray]:
-    if isinstance(groups, Mapping):
-        groups = list(groups.values())
     if isinstance(groups, list | tuple) and groups and np.ndim(_as_array(groups[0])) > 0:
         columns = [_as_array(column).reshape(-1) for column in groups]
     else:
@@ -58,7 +68,7 @@ def _group_columns(groups: Any, rows: int) -> list[np.ndarray]:
         raise InputError(
             f"There are {rows} scores, and {len(columns)} group column(s) of length "
             f"{listing({len(column) for column in columns})}. Return one group for each row; for intersections, "
-            "a tuple of such columns or an [N, columns] array."
+            "a tuple of such columns or an [N, columns] array; for separate attributes, a dict of them."
         )
     return columns
 
@@ -111,13 +121,35 @@ class GroupNumbering:
                 tuple(values[code] for (values, _), code in zip(columns, combination, strict=True))
                 for combination in combinations.T
             ]
-        numbers = np.array([self.numbers.setdefault(key, len(self.numbers)) for key in keys], dtype=np.int64)
+        places = np.array([self.numbers.setdefault(key, len(self.numbers)) for key in keys], dtype=np.int64)
         if len(self.numbers) > MAX_GROUPS:
             raise InputError(
                 f"There are more than {MAX_GROUPS} groups ({listing(self.numbers, 4)}). Cut a numeric attribute "
                 "into bands, or check that the right column is returned as the groups."
             )
-        return numbers[codes.reshape(-1)]
+        return places[codes.reshape(-1)]
+
+
+class AttributeNumbering:
+    """Numbers the groups of each attribute. A dict of columns names several; anything else is one, named None."""
+
+    def __init__(self) -> None:
+        self.attributes: dict[str | None, GroupNumbering] = {}
+
+    def read(self, groups: Any, rows: int) -> np.ndarray:
+        """As [row, attribute]."""
+        given: dict[str | None, Any] = {None: groups}
+        if isinstance(groups, Mapping):
+            given = {str(name): column for name, column in groups.items()}
+        if not 0 < len(given) <= MAX_ATTRIBUTES:
+            raise InputError(f"The dict of groups has {len(given)} columns. Give it from 1 to {MAX_ATTRIBUTES}.")
+        self.attributes = self.attributes or {name: GroupNumbering() for name in given}
+        if given.keys() != self.attributes.keys():
+            raise InputError(
+                f"One batch has the attributes {listing(self.attributes)}, and another {listing(given)}. "
+                "Return the same ones for every batch."
+            )
+        return np.stack([each.read(given[name], rows) for name, each in self.attributes.items()], axis=1)
 
 
 def in_order(keys: Iterable[Hashable]) -> list[Hashable]:

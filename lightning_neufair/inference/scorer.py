@@ -2,29 +2,47 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_neufair.inference.batches import copy_to
-from lightning_neufair.inference.columns import GroupNumbering, check_aligned
-from lightning_neufair.inference.tasks import BinaryTask, score_tensor
+from lightning_neufair.inference.columns import AttributeNumbering, check_aligned, read_weights
+from lightning_neufair.inference.tasks.base import Task, score_tensor
+from lightning_neufair.inference.tasks.choosing import TaskOptions
 from lightning_neufair.support.errors import InputTypeError
 
-Step = Callable[[Any, Any], tuple[Any, Any, Any]]
+Step = Callable[[Any, Any], tuple[Any, ...]]
 Precision = Callable[[], AbstractContextManager[Any]]  # Makes the context that a forward pass runs in.
 
 WRITE_A_STEP = (
     "Give the module a method `neufair_step(self, batch)`, or pass step=, a function (model, batch); "
-    "either returns (scores, labels, groups)."
+    "either returns (scores, labels, groups), and may add weights."
 )
 
 
-def default_step(model: Any, batch: Any) -> tuple[Any, Any, Any]:
+class StepOutput(NamedTuple):
+    scores: Tensor
+    labels: Any
+    groups: Any
+    weights: Any = None
+
+
+class ScoredBatch(NamedTuple):
+    """Checked copies on the CPU, since a step may return the same buffers each time."""
+
+    scores: Tensor
+    targets: Tensor
+    groups: np.ndarray
+    weights: Tensor | None
+
+
+def default_step(model: Any, batch: Any) -> tuple[Any, ...]:
     if hasattr(model, "neufair_step"):
         return model.neufair_step(batch)
+    # A fourth item could as well be an index, so weights need a step.
     if not isinstance(batch, tuple | list) or len(batch) != 3:
         size = f" of {len(batch)} items" if isinstance(batch, tuple | list | dict) else ""
         raise InputTypeError(
@@ -42,39 +60,48 @@ def default_step(model: Any, batch: Any) -> tuple[Any, Any, Any]:
 
 
 class Scorer:
-    """Calls the step on a copy of each batch, on the model's device."""
+    """Calls the step on a copy of each batch, on the model's device. The first checked batch settles the task."""
 
-    def __init__(self, model: nn.Module, step: Step | None, task: BinaryTask, precision: Precision) -> None:
+    task: Task
+
+    def __init__(self, model: nn.Module, step: Step | None, options: TaskOptions, precision: Precision) -> None:
         self.model = model
         self.step = step or default_step
-        self.task = task
+        self.options = options
         self.precision = precision
         self.device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
-    def __call__(self, batch: Any, around: AbstractContextManager[Any] | None = None) -> tuple[Tensor, Any, Any]:
-        """Return (scores, labels, groups). Only the step itself runs inside `around`."""
+    def __call__(self, batch: Any, around: AbstractContextManager[Any] | None = None) -> StepOutput:
+        """Only the step itself runs inside `around`."""
         batch = copy_to(batch, self.device)
         with self.precision(), around or nullcontext():
             output = self.step(self.model, batch)
-            if not isinstance(output, tuple | list) or len(output) != 3:
+            if not isinstance(output, tuple | list) or len(output) not in (3, 4):
                 raise InputTypeError(
-                    f"The step must return (scores, labels, groups), and returned a {type(output).__name__}."
+                    f"The step must return (scores, labels, groups), and may add weights. It returned a "
+                    f"{type(output).__name__}."
                 )
-            scores, labels, groups = score_tensor(output[0]), output[1], output[2]
-            if scores.shape == (2,) and np.shape(labels) in ((), (1,), (1, 1)):
-                scores = scores[None]  # One row's two logits, after a squeeze.
-        return scores, labels, groups
+            scores = score_tensor(output[0])
+            if scores.ndim == 1 and len(scores) > 1 and np.shape(output[1]) in ((), (1,), (1, 1)):
+                scores = scores[None]  # One row's logits, after a squeeze.
+        return StepOutput(scores, *output[1:])
 
-    def checked(self, batch: Any, numbering: GroupNumbering) -> tuple[Tensor, np.ndarray, np.ndarray, np.ndarray]:
-        """The scores as they came, then each row's margin, label and group number, checked and on the CPU."""
-        scores, labels, groups = self(batch)
+    def checked(self, batch: Any, numbering: AttributeNumbering) -> ScoredBatch | None:
+        """None for a batch of which the step leaves no rows."""
+        scores, labels, groups, weights = self(batch)
+        if not scores.numel():
+            return None
         check_aligned(batch)
-        check_aligned((labels, groups))
-        margins = self.task.checked_margins(scores)
-        rows = len(margins)
-        # Copies, since a step may return the same buffers each time.
-        copies = [each.numpy(force=True).copy() for each in (margins, self.task.labels(labels, rows))]
-        return scores, copies[0], copies[1], numbering.read(groups, rows)
+        check_aligned((labels, groups, weights))
+        if not hasattr(self, "task"):
+            self.task = self.options.for_batch(scores, labels)
+        rows = len(self.task.checked_margins(scores))
+        return ScoredBatch(
+            scores.detach().to("cpu", copy=True).reshape(rows, -1),
+            self.task.targets(labels, rows).to("cpu", copy=True),
+            numbering.read(groups, rows),
+            None if weights is None else read_weights(weights, rows).to("cpu", copy=True),
+        )
 
     def margins(self, batch: Any) -> Tensor:
-        return self.task.margins(self(batch)[0])
+        return self.task.margins(self(batch).scores)

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from lightning_neufair.inference.modes import differentiating
 from lightning_neufair.inference.scorer import Scorer
-from lightning_neufair.inference.tasks import UNDECLARED_PROBABILITIES
+from lightning_neufair.inference.tasks.base import UNDECLARED_PROBABILITIES
 from lightning_neufair.masking.adapters import LAYER_CALLS, LayerAdapter, adapter_for
-from lightning_neufair.masking.layers import MaskedLayer, hooked, modules_by_name, plain_name
+from lightning_neufair.masking.layers import MaskedLayer, calling_hooks, hooked, modules_by_name, plain_name
 from lightning_neufair.masking.structure import RESHAPES, ComputeCost, Structure
 from lightning_neufair.masking.trace import Call, Trace
 from lightning_neufair.support.checks import listing
@@ -26,6 +28,7 @@ class Layout:
     masked_layers: list[MaskedLayer]  # In the order of the forward pass.
     cost: ComputeCost  # Of one row, from the first masked layer on.
     output: str  # The last layer that can be edited.
+    used_outputs: Tensor  # Whether each of that layer's outputs has a part in the scores.
 
     @property
     def units(self) -> int:
@@ -68,9 +71,13 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, need
         if structure.is_hidden(call.inputs[0], call) and not structure.feeds_other_outputs(call)
     ]
 
+    output = next(reversed(usable), "")
+    used = _used_outputs(scorer, batch, layers[output], adapters[output], scores) if usable else torch.ones(0)
     if patterns is not None:
         named = {name for pattern in patterns for name in _matching(plain_name(pattern), verdicts, hidden)}
         chosen = [name for name in usable if name in named]
+    elif output in hidden and not used.all():  # Earlier layers also feed the outputs that the step leaves out.
+        chosen = [output]
     elif hidden:
         chosen = hidden[-1:]
         for name in reversed(hidden[:-1]):
@@ -96,7 +103,28 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, need
         span = adapter.unit_width(layers[name]) * structure.span(call.inputs[0], call)
         masked_layers.append(MaskedLayer(name, layers[name].weight.shape[adapter.weight_axis] // span, span, adapter))
     heaviest = max(structure.cost_from(usable[name]) for name in chosen)
-    return Layout(masked_layers, ComputeCost(*(total / rows for total in heaviest)), list(usable)[-1])
+    return Layout(masked_layers, ComputeCost(*(total / rows for total in heaviest)), output, used)
+
+
+def _used_outputs(scorer: Scorer, batch: Any, layer: Any, adapter: LayerAdapter, scores: Tensor) -> Tensor:
+    """A step may pick some outputs of a wider layer. The scores' gradient tells which."""
+    every = torch.ones(layer.weight.shape[1 - adapter.weight_axis], dtype=torch.bool)
+    if len(every) <= scorer.task.width or (len(every) == 2 and scores.shape[1:] == (2,)):
+        return every
+    leaves: list[Tensor] = []
+
+    def as_leaf(_: Any, __: Any, outputs: Tensor) -> Tensor:
+        leaves.append(outputs.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    with differentiating(scorer.model), calling_hooks(), layer.register_forward_hook(as_leaf), torch.enable_grad():
+        try:
+            scores = scorer(batch).scores.flatten()
+            (slopes,) = torch.autograd.grad(scores, leaves, torch.arange(len(scores)).to(scores).cos())
+        except RuntimeError:  # The step has no gradient, and so may use them all.
+            return every
+    used = (slopes.movedim(-1 - adapter.trailing_axes, 0).reshape(len(every), -1) != 0).any(dim=1).cpu()
+    return used if used.any() else every
 
 
 def _call_or_obstacle(

@@ -12,7 +12,7 @@ class Edit(NamedTuple):
 
     scales: Tensor  # One for each unit of all the searched layers: 1 keeps it and 0 drops it.
     deltas: tuple[Tensor, ...] = ()  # Added to each searched layer's weight.
-    gain: Any = 1.0
+    gain: Any = 1.0  # A number, or a tensor with one for each margin.
     shift: Any = 0.0
 
 
@@ -37,12 +37,16 @@ class OutputLayer:
 
     name: str
     rows: Tensor  # Whether each of its outputs has a part in the scores.
-    shifts: Tensor  # The change to its bias that adds 1 to every margin.
+    margins: Tensor  # The margin that each output has that part in.
+    steps: Tensor  # The change to each output's bias that adds 1 to its margin.
     can_scale: bool
     can_shift: bool
-    cut: float  # The threshold, as a logit.
+    cut: float  # What the task takes from the logits.
 
-    def correction(self, gain: float, shift: float) -> OutputCorrection:
+    def correction(self, gain: Any, shift: Any) -> OutputCorrection:
         """Fold an edit's gain and shift. The gain is about the threshold, so it changes no decision."""
-        logit_shift = shift + self.cut * (1 / gain - 1)
-        return OutputCorrection(self.name, torch.where(self.rows, gain, 1.0).float(), logit_shift * self.shifts)
+        gain, shift = (
+            torch.as_tensor(each).cpu().float().expand(int(self.margins.max()) + 1)[self.margins]
+            for each in (gain, shift)
+        )
+        return OutputCorrection(self.name, gain.where(self.rows, 1.0), (shift + self.cut * (1 / gain - 1)) * self.steps)

@@ -17,10 +17,11 @@ from lightning_neufair.masking.edit import Edit, OutputCorrection, OutputLayer
 from lightning_neufair.masking.layers import MaskedLayer, calling_hooks, modules_by_name, plain_name
 from lightning_neufair.support.errors import InputError, InputTypeError
 from lightning_neufair.support.files import PathLike, load_tensors, save_tensors
-from lightning_neufair.support.records import check_format, reporting_damage
+from lightning_neufair.support.records import Keys, check_format, reporting_damage
 
-FORMAT, VERSION = "lightning_neufair mask", 2
+FORMAT, VERSION = "lightning_neufair mask", 3
 
+LAYER = Keys("scales", "columns", "delta", "axis", "rows")  # Versions 1 and 2 have no rows.
 Weights = nn.Module | Mapping[str, Any]  # A model or its state dict.
 
 # The last mask applied to each model. It is kept off the model, which must pickle without this library.
@@ -69,6 +70,7 @@ class LayerMask:
     columns: Tensor  # The original weight columns that change.
     delta: Tensor | None  # Added to the whole weight, where it is tuned.
     axis: int  # The weight's axis of inputs, which is the second axis of `columns`.
+    rows: Tensor | None = None  # Which of the layer's outputs lose the units, where that is not all.
 
     def column_scales(self, weight: Tensor) -> Tensor:
         return self.scales.repeat_interleave(weight.shape[self.axis] // len(self.scales)).to(weight.device)
@@ -82,6 +84,8 @@ class LayerMask:
             repaired = columns * self.column_scales(weight)[changed].view(-1, *[1] * (weight.ndim - 2))
             if self.delta is not None:
                 repaired = repaired + self.delta.to(weight.device).movedim(self.axis, 1)
+            if self.rows is not None:
+                repaired = repaired.where(self.rows.to(weight.device).view(-1, *[1] * (weight.ndim - 1)), columns)
             columns = repaired.to(columns.dtype)
         weight.movedim(self.axis, 1)[:, changed] = columns.to(weight.dtype)
 
@@ -123,15 +127,17 @@ class NeuronMask:
                 weight,
                 edit.deltas[index].float().cpu() if edit.deltas else None,
                 masked_layer.adapter.weight_axis,
+                output.rows if masked_layer.name == output.name and not output.rows.all() else None,
             )
             layers[masked_layer.name] = replace(
                 layer, columns=weight.movedim(layer.axis, 1)[:, layer.changed_columns(weight)]
             )
         draft = cls(fingerprint(model), "", layers)
-        if (edit.gain, edit.shift) != (1, 0):
-            names = ["weight"] * (edit.gain != 1) + ["bias"] * output.can_shift
+        correction = output.correction(edit.gain, edit.shift)
+        if (scaled := bool((correction.gains != 1).any())) or correction.shifts.any():
+            names = ["weight"] * scaled + ["bias"] * output.can_shift
             uncorrected = {name: state[_key(output.name, name)].cpu().clone() for name in names}
-            draft = replace(draft, correction=output.correction(edit.gain, edit.shift), uncorrected=uncorrected)
+            draft = replace(draft, correction=correction, uncorrected=uncorrected)
         try:
             draft._write(state, repair=True)
             return replace(draft, repaired=fingerprint(model))
@@ -220,10 +226,7 @@ class NeuronMask:
             "version": VERSION,
             "original": self.original,
             "repaired": self.repaired,
-            "layers": {
-                name: {"scales": layer.scales, "columns": layer.columns, "delta": layer.delta, "axis": layer.axis}
-                for name, layer in self.layers.items()
-            },
+            "layers": {name: LAYER.write(layer) for name, layer in self.layers.items()},
             "output": correction
             and {
                 "layer": correction.layer,
@@ -239,10 +242,7 @@ class NeuronMask:
         with reporting_damage(source):
             if fields["version"] == 1:
                 fields = _from_version_1(fields)
-            layers = {
-                name: LayerMask(layer["scales"], layer["columns"], layer["delta"], layer["axis"])
-                for name, layer in fields["layers"].items()
-            }
+            layers = {name: LayerMask(**LAYER.read(layer)) for name, layer in fields["layers"].items()}
             if not all(layer.scales.ndim == 1 and layer.columns.ndim > 1 for layer in layers.values()):
                 raise InputTypeError("a tensor has the wrong shape")
             if (output := fields["output"]) is None:

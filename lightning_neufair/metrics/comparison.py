@@ -1,114 +1,110 @@
-"""One model's metrics on one set of rows, and the comparison of two models on the same rows."""
+"""The comparison of two models on the same rows."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from lightning_neufair.metrics import counts as table
 from lightning_neufair.metrics import noise
-from lightning_neufair.metrics.criteria import EVERYONE, METRICS, NEGATIVES, POSITIVES, SCORES, Criteria
+from lightning_neufair.metrics.axes import Axes
+from lightning_neufair.metrics.constraints import Constraint
+from lightning_neufair.metrics.counts import SCORES, Counts, is_constant, pooled
+from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.metrics.definitions import METRICS
 from lightning_neufair.metrics.intervals import Interval, Intervals, gap_intervals, score_intervals
+from lightning_neufair.metrics.model_metrics import Metrics
+from lightning_neufair.metrics.rates import FEWEST_ROWS, Rates, correlations
 from lightning_neufair.metrics.scores import ScoreQuality
 
 
-@dataclass(frozen=True)
-class GroupRates:
-    """A group's size and rates. A rate over no rows is NaN."""
+class Changes(NamedTuple):
+    """How many of a group's decisions changed.
 
-    rows: int
-    positives: int
-    negatives: int
-    tpr: float
-    fpr: float
-    selection_rate: float  # The share given the decision 1.
-    favorable_rate: float  # The share given the favourable decision; NaN if none was named.
-    opportunity_rate: float  # The same, among those whose true outcome is favourable.
+    To gain is to get the favourable decision. Without one, it is to get the decision 1, or of many the right one.
+    """
+
+    changed: int
+    gained: int
+    lost: int
 
 
-class Metrics:
-    """Gaps, scores and each group's rates, all as fractions."""
+class CustomRates(NamedTuple):
+    """All that is needed of a user's own metric, so that a result can do without its code."""
 
-    @np.errstate(invalid="ignore")
-    def __init__(
-        self, counts: np.ndarray, groups: list[Hashable], criteria: Criteria, quality: ScoreQuality | None = None
-    ) -> None:
-        def favoured(group: int, stratum: tuple[int, int]) -> float:
-            if criteria.favorable is None:
-                return np.nan
-            return float(table.rate(counts if criteria.favorable else counts[:, :, ::-1], group, stratum))
-
-        self.counts = counts
-        self.gaps = {metric: Criteria(metric, criteria.favorable).gap_or_nan(counts) for metric in METRICS}
-        self.gap = self.gaps[criteria.metric]
-        self.fpr_gap, self.tpr_gap = (Criteria("equal_opportunity", label).gap_or_nan(counts) for label in (0, 1))
-        self.f1, self.accuracy, self.balanced_accuracy, self.precision, self.recall, self.selection_rate = (
-            float(table.score(counts, kind)) for kind in SCORES.values()
-        )
-        self.auc = quality.auc if quality else np.nan
-        self.calibration_error = quality.calibration_error if quality else np.nan
-        self.rates = {
-            name: GroupRates(
-                rows=int(counts[group].sum()),
-                positives=int(counts[group, 1].sum()),
-                negatives=int(counts[group, 0].sum()),
-                tpr=float(table.rate(counts, group, POSITIVES)),
-                fpr=float(table.rate(counts, group, NEGATIVES)),
-                selection_rate=float(table.rate(counts, group, EVERYONE)),
-                favorable_rate=favoured(group, EVERYONE),
-                opportunity_rate=favoured(group, criteria.deserving),
-            )
-            for group, name in enumerate(groups)
-        }
-        shares = [rates.favorable_rate for rates in self.rates.values() if rates.rows]
-        # The ratio of the four-fifths rule.
-        self.impact_ratio = min(shares) / max(shares) if len(shares) > 1 and max(shares) else np.nan
-
-    def __repr__(self) -> str:
-        return f"Metrics(gap={self.gap:.4f}, f1={self.f1:.4f}, accuracy={self.accuracy:.4f})"
-
-    def __eq__(self, other: object) -> bool:
-        same_groups = isinstance(other, Metrics) and list(self.rates) == list(other.rates)
-        return same_groups and np.array_equal(self.counts, other.counts)  # type: ignore[attr-defined]
+    before: Rates
+    after: Rates
+    threshold_only: Rates | None
+    correlations: np.ndarray
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
     """The model before and after the repair, on the same rows."""
 
-    joint: np.ndarray  # [group, label, decision before, decision after]
-    groups: list[Hashable]
+    counts: tuple[Counts, Counts, Counts]  # Before, after, and of the decisions that did not change.
+    axes: Axes
     criteria: Criteria
     quality: tuple[ScoreQuality, ScoreQuality]
-    threshold_counts: np.ndarray
     held_out: bool
     repaired: bool
+    threshold_counts: Counts | None = None  # Of a binary task.
+    error_intervals: Intervals | None = None  # Of a regression's squared error.
+    custom: CustomRates | None = None  # Only as it was loaded.
 
     def __repr__(self) -> str:
         return f"Comparison(rows={self.rows}, held_out={self.held_out}, before={self.before}, after={self.after})"
 
     @cached_property
     def before(self) -> Metrics:
-        return Metrics(self.joint.sum(axis=3), self.groups, self.criteria, self.quality[0])
+        return Metrics(self.counts[0], self.axes, self.criteria, self.quality[0], self.custom and self.custom.before)
 
     @cached_property
     def after(self) -> Metrics:
-        return Metrics(self.joint.sum(axis=2), self.groups, self.criteria, self.quality[1])
+        return Metrics(self.counts[1], self.axes, self.criteria, self.quality[1], self.custom and self.custom.after)
 
     @cached_property
-    def threshold_only(self) -> Metrics:
+    def threshold_only(self) -> Metrics | None:
         """The unrepaired model with one global threshold, chosen on the searched rows under the same floor."""
-        return Metrics(self.threshold_counts, self.groups, self.criteria)
+        stored = self.custom and self.custom.threshold_only
+        counts = self.threshold_counts
+        return None if counts is None else Metrics(counts, self.axes, self.criteria, stored=stored)
+
+    @property
+    def groups(self) -> list[Hashable]:
+        return list(self.axes.places)
 
     @property
     def rows(self) -> int:
-        return int(self.joint.sum())
+        return self.counts[0].size
 
     @property
     def changed(self) -> int:
-        """How many decisions differ."""
-        return int(self.joint[..., 0, 1].sum() + self.joint[..., 1, 0].sum())
+        """How many decisions differ. A row has one for each label or cut."""
+        return int(pooled(self.counts[0].rows - self.counts[2].rows).sum())
+
+    @property
+    def changed_share(self) -> float:
+        return float(1 - pooled(self.counts[2].sums).sum() / pooled(self.counts[0].sums).sum())
+
+    @cached_property
+    def changes(self) -> dict[Hashable, Changes | None]:
+        """None for a group of so few rows that this would tell of one person."""
+        before, after, unchanged = (each.rows.sum(axis=0).astype(int) for each in self.counts)
+        classes, favorable = before.shape[-1], self.criteria.favorable
+        good = (
+            np.eye(classes)
+            if favorable is None and classes > 2
+            else np.eye(classes)[1 if favorable is None else favorable]
+        )
+        sums = [(before - unchanged), (after - unchanged) * good, (before - unchanged) * good]
+        return {
+            group: Changes(*(int(each[place].sum()) for each in sums))
+            if self.before.rates[group].rows >= FEWEST_ROWS
+            else None
+            for group, place in self.axes.places.items()
+        }
 
     @property
     def worse_off(self) -> list[Hashable]:
@@ -120,25 +116,44 @@ class Comparison:
         return [
             group
             for group, before, after in pairs
-            if after.favorable_rate < before.favorable_rate or after.opportunity_rate < before.opportunity_rate
+            if after.favorable_rate < before.favorable_rate - 1e-12
+            or after.opportunity_rate < before.opportunity_rate - 1e-12
         ]
+
+    def is_within(self, max_gap: float) -> bool:
+        return self.after.gap <= max_gap + 1e-12 and not is_constant(self.counts[1])
+
+    def floors_held(self, t: float) -> dict[str, bool]:
+        """Whether these rows keep `t` of each score in `hold`, for every label."""
+        return {
+            name: bool(Constraint.holding(name, self.before.by_output(name), t).allows(self.after.by_output(name)))
+            for name in self.criteria.hold
+        }
 
     @cached_property
     def noise_floors(self) -> dict[str, float]:
         """For each metric, the mean gap of a perfectly fair model with the repaired model's overall rates."""
-        favorable = self.criteria.favorable
-        return {metric: noise.noise_floor(self.after.counts, Criteria(metric, favorable)) for metric in METRICS}
+        return {name: noise.noise_floor(rates, self.criteria.task) for name, rates in self.after.compared.items()}
 
-    @property
+    @cached_property
     def noise_floor(self) -> float:
-        return self.noise_floors[self.criteria.metric]
+        return noise.noise_floor(self.after.compared[self.criteria.metric.name], self.criteria.task)
+
+    def correlations(self, name: str) -> np.ndarray:
+        if self.custom and name not in METRICS:
+            return self.custom.correlations
+        metric = METRICS.get(name, self.criteria.metric)
+        return correlations(*self.counts, metric, metric.pairs(self.counts[0].rows.shape[-1], self.criteria.favorable))
 
     @cached_property
     def intervals(self) -> dict[str, Intervals]:
         """95% intervals under "gap", each metric's name and each score's name."""
-        found = {metric: gap_intervals(self.joint, Criteria(metric, self.criteria.favorable)) for metric in METRICS}
-        found |= {name: score_intervals(self.joint, kind) for name, kind in SCORES.items()}
-        found["gap"] = found[self.criteria.metric]
+        found = {
+            name: gap_intervals(rates, self.after.compared[name], self.correlations(name))
+            for name, rates in self.before.compared.items()
+        }
+        found["gap"] = found[self.criteria.metric.name]
+        found |= {"mse": self.error_intervals} if self.error_intervals else score_intervals(*self.counts, list(SCORES))
         if not self.repaired:
             return {name: Intervals(each.before, each.before, Interval(0.0, 0.0)) for name, each in found.items()}
         return found if self.held_out else {name: Intervals(each.before) for name, each in found.items()}

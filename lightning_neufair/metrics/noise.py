@@ -1,46 +1,53 @@
-"""What a perfectly fair model would show on the same rows: groups shuffled within each stratum."""
+"""What a perfectly fair model would show on the same rows."""
 
 import numpy as np
+import torch
 
-from lightning_neufair.metrics import counts as table
-from lightning_neufair.metrics.criteria import NEGATIVES, Criteria
+from lightning_neufair.metrics.rates import Rates
 
-SHUFFLES = 4000
-
-
-def _shuffled(selected: np.ndarray, totals: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Deal a stratum's positive decisions among its groups at random, as [shuffle, group]."""
-    return rng.multivariate_hypergeometric(totals, selected.sum(), size=SHUFFLES)
+DRAWS, DRAWN_VALUES = (20, 4000), 1_000_000  # The widest of many rates varies little, and needs few draws.
+CUTS_APART = 3  # A regression's cuts move together, so only those this far apart are drawn as independent.
 
 
-def _strata(counts: np.ndarray, criteria: Criteria, fewest_rows: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each stratum's (selected, totals) over its groups with enough rows, where there are two or more."""
-    return [
-        (selected[enough], totals[enough])
-        for selected, totals in zip(*criteria.selected_and_totals(counts), strict=True)
-        if (enough := totals >= fewest_rows).sum() > 1
-    ]
-
-
-def noise_floor(counts: np.ndarray, criteria: Criteria) -> float:
+def noise_floor(rates: Rates, task: str | None) -> float:
     """The mean gap that sampling alone produces."""
-    rng = np.random.default_rng(0)
-    gaps = []
-    for selected, totals in _strata(counts, criteria, 1):
-        # The stratum's rows stand as label 0 of a table, whose last group is compared with none.
-        rows, dealt = np.zeros((2, len(totals) + 1, table.LABELS, SHUFFLES), dtype=int)
-        rows[:-1, 0], dealt[:-1, 0] = totals[:, None], _shuffled(selected, totals, rng).T
-        gaps.append(table.gap(table.with_rest(rows, dealt), [NEGATIVES]))
-    return float(np.max(gaps, axis=0).mean()) if gaps else np.nan
+    outputs = slice(None, None, CUTS_APART if task == "regression" and len(rates.values) > CUTS_APART else 1)
+    judged, (common, variances) = rates.judged[outputs], (each[outputs] for each in rates.fair)
+    if not (varying := (variances > 0).any(axis=-1)).any():
+        return 0.0 if rates.judged.any() else np.nan
+    judged, common, rng = judged[varying], common[varying], np.random.default_rng(0)
+    size = (int(np.clip(DRAWN_VALUES // judged.size, *DRAWS)), *judged.shape)
+    if rates.trials is None:
+        drawn = rng.normal(size=size) * np.sqrt(variances[varying])
+    else:
+        trials = np.where(judged, rates.trials[outputs][varying], 1).round().clip(min=1).astype(int)
+        drawn = rng.binomial(trials, common.clip(0, 1), size) / trials
+    spreads = drawn.max(axis=-1, where=judged, initial=-np.inf) - drawn.min(axis=-1, where=judged, initial=np.inf)
+    return float(spreads.max(axis=-1).mean())
 
 
-def p_value(counts: np.ndarray, criteria: Criteria, fewest_rows: int) -> float:
-    """Test all compared rates for equality at once: Pearson's statistic, summed over strata, by permutation."""
-    rng = np.random.default_rng(0)
-    statistics = np.zeros(1 + SHUFFLES)
-    for selected, totals in _strata(counts, criteria, fewest_rows):
-        pooled = selected.sum() / totals.sum()
-        if 0 < pooled < 1:
-            dealt = np.vstack([selected, _shuffled(selected, totals, rng)])
-            statistics += ((dealt - pooled * totals) ** 2 / totals).sum(axis=1) / (pooled * (1 - pooled))
-    return float((statistics >= statistics[0] - 1e-9).mean())
+@np.errstate(invalid="ignore", divide="ignore")
+def p_value(rates: Rates, task: str | None) -> float:
+    """Test all rates that have enough rows for equality at once.
+
+    Each output and attribute gets Pearson's statistic, summed over its rates, against the gamma distribution with the
+    same mean and variance. Simes's rule joins those tests, which may depend on each other.
+    """
+    common, variances = rates.fair
+    tested = rates.judged & rates.enough_rows & (variances > 0)
+    if not tested.any():
+        return 1.0
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.where(tested, values, 0).sum(axis=(-2, -1))[tested.any(axis=(-2, -1))]
+
+    others = 1 - 1 / variances / np.where(tested, 1 / variances, 0).sum(axis=-1, keepdims=True)
+    mean, variance = total(others), 2 * total(others)
+    if rates.trials is not None:  # Haldane's term: a rare outcome in a small group makes the statistic vary more.
+        variance = variance + total(others**2 * (1 / (common * (1 - common)) - 6).clip(min=0) / rates.trials)
+    if task == "multiclass":  # Shares of one whole are correlated, which at most doubles the variance.
+        variance = 2 * variance
+    statistic = total((rates.values - common) ** 2 / variances)
+    shape, scaled = torch.from_numpy(mean**2 / variance), torch.from_numpy(statistic * mean / variance)
+    chances = np.sort(torch.special.gammaincc(shape, scaled).numpy())
+    return float((chances * len(chances) / np.arange(1, len(chances) + 1)).min())

@@ -8,13 +8,15 @@ from tabulate import tabulate
 from torch import nn
 
 from lightning_neufair.masking.mask import without_repair
-from lightning_neufair.metrics.comparison import Metrics
-from lightning_neufair.metrics.criteria import DEFAULT_HOLD, SCORE_TITLES
+from lightning_neufair.metrics.criteria import DEFAULT_HOLD
+from lightning_neufair.metrics.model_metrics import Metrics
 from lightning_neufair.repair.options import RepairOptions, check_keywords
 from lightning_neufair.repair.repair import Data, Repair
 from lightning_neufair.repair.result import RepairResult
+from lightning_neufair.report.cautions import pooling
+from lightning_neufair.report.formats import TITLES, points, style_of
+from lightning_neufair.report.tables import shown_scores
 from lightning_neufair.report.text import wrap
-from lightning_neufair.report.words import decimal, points, pooling
 from lightning_neufair.support.errors import InputError
 from lightning_neufair.support.process_group import ProcessGroup
 
@@ -39,7 +41,7 @@ class Frontier:
         for search in sorted(searches, key=lambda search: -search.t):
             results[search.t] = repair.run(search)
             results[search.t].mask.undo(repair.model)
-        return cls(results)
+        return cls({t: replace(result, frontier=dict(results)) for t, result in results.items()})
 
     def __getitem__(self, t: float) -> RepairResult:
         return self.results[t]
@@ -57,9 +59,9 @@ class Frontier:
             row: dict[str, Any] = {"t": t, "repaired": result.repaired, "dropped": result.mask.num_dropped}
             for prefix, rows in (("", result.searched), ("holdout_", result.holdout)):
                 if rows is not None:
-                    names = ("gap", *DEFAULT_HOLD, *rows.criteria.hold)
+                    names = ("gap", *shown_scores(rows, DEFAULT_HOLD))
                     row |= {prefix + name: getattr(rows.after, name) for name in names}
-                    row[f"{prefix}changed"] = rows.changed / rows.rows
+                    row[f"{prefix}changed"] = rows.changed_share
             table.append(row)
         return table
 
@@ -77,14 +79,14 @@ class Frontier:
         hold = first.criteria.hold
 
         def cells(metrics: Metrics) -> list[str]:
-            return [points(metrics.gap), *(decimal(getattr(metrics, name)) for name in hold)]
+            return [points(metrics.gap), *(style_of(name)(getattr(metrics, name)) for name in hold)]
 
         lines = [["unrepaired", *cells(first.before), "0.0", "0"]]
         for t, result in self.results.items():
             rows = getattr(result, which)
             dropped = str(result.mask.num_dropped) if result.repaired else "left alone"
-            lines.append([f"{t:g}", *cells(rows.after), points(rows.changed / rows.rows), dropped])
-        headers = ["t", "gap (points)", *(SCORE_TITLES[name] for name in hold), "% changed", "units dropped"]
+            lines.append([f"{t:g}", *cells(rows.after), points(rows.changed_share), dropped])
+        headers = ["t", "gap (points)", *(TITLES[name] for name in hold), "% changed", "units dropped"]
         return tabulate(lines, headers, disable_numparse=True)
 
     def plot(self) -> "Figure":

@@ -1,24 +1,24 @@
 """The options of a repair, checked before any work starts."""
 
-import copy
-import pickle
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import cloudpickle
 from torch import nn
 
 from lightning_neufair.inference.columns import group_key
 from lightning_neufair.inference.modes import uncompiled
 from lightning_neufair.inference.scorer import Precision, Scorer
-from lightning_neufair.inference.tasks import BinaryTask
-from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.inference.tasks.base import IGNORE_INDEX, Task
+from lightning_neufair.inference.tasks.choosing import SCORE_KINDS, TaskOptions
+from lightning_neufair.metrics.criteria import DEFAULT_METRIC, Criteria
+from lightning_neufair.metrics.definitions import Metric
 from lightning_neufair.search.base import Search
 from lightning_neufair.search.gradient.dropping import GuidedAnnealing
-from lightning_neufair.support.checks import check_number, suggest
+from lightning_neufair.support.checks import check_choice, check_number, suggest
 from lightning_neufair.support.errors import InputError, InputTypeError
+from lightning_neufair.support.pickling import picklable
 
 
 @dataclass(kw_only=True)
@@ -27,14 +27,17 @@ class RepairOptions:
 
     step: Callable[..., Any] | None = None
     search: Search | None = None
-    metric: str = Criteria.metric
+    task: str | None = None
+    metric: str | Callable[..., Any] = DEFAULT_METRIC
     favorable: int | None = Criteria.favorable
     hold: str | Sequence[str] | None = None
     target_gap: float | None = None
-    groups: Sequence[Any] | None = None
+    max_gap: float | None = None
+    groups: Any = None
     layers: str | Sequence[str] | None = None
     scores: str | None = None
-    threshold: float = BinaryTask.threshold
+    threshold: float = Task.threshold
+    ignore_index: int | None = IGNORE_INDEX
     memory_gb: float = 2.0
     seed: int = 0
 
@@ -47,39 +50,28 @@ class RepairOptions:
             raise InputTypeError(f"search must be a search object, such as SimulatedAnnealing(), not {self.search!r}.")
         check_number("memory_gb", self.memory_gb, 0)
         check_number("seed", self.seed, 0, 2**63 - 1, whole=True)
-        if self.target_gap is not None:
-            check_number("target_gap (a fraction: 0.03 is three points)", self.target_gap, 0, 1)
-            self.target_gap = float(self.target_gap)
+        self.target_gap, self.max_gap = checked_gap("target_gap", self.target_gap), checked_gap("max_gap", self.max_gap)
         self.seed = int(self.seed)
-        self.groups = None if self.groups is None else _checked_groups(self.groups)
+        self.groups = checked_groups(self.groups)
         self.layers = None if self.layers is None else _checked_layers(self.layers)
         self.chosen_search = GuidedAnnealing() if self.search is None else self.search
         self.asked_hold = None if self.hold is None else _checked_hold(self.hold)
-        hold = self.chosen_search.default_hold if self.asked_hold is None else self.asked_hold
-        self.criteria = Criteria(self.metric, self.favorable, hold)
-        self.task = BinaryTask(self.scores, self.threshold)
+        check_choice("scores", self.scores, SCORE_KINDS)
+        self.task_options = TaskOptions(self.task, self.scores, self.threshold, self.ignore_index)
+        hold = ("mse",) if self.task == "regression" else self.chosen_search.default_hold
+        hold = hold if self.asked_hold is None else self.asked_hold
+        self.criteria = Criteria(Metric.of(self.metric), self.favorable, hold, self.task)
         self.memory = self.memory_gb * 2**30
 
     def __getstate__(self) -> dict[str, Any]:
-        """A step is often a lambda, which must not stop a project from pickling its callbacks."""
-        return vars(self) | {"step": self.step and _PickledByValue(self.step)}
+        return picklable(vars(self), "step", "metric")
+
+    def criteria_for(self, task: Task) -> Criteria:
+        self.criteria.check_favorable(task.classes)
+        return replace(self.criteria, task=task.name)
 
     def scorer(self, model: nn.Module, precision: Precision = nullcontext) -> Scorer:
-        return Scorer(uncompiled(model), self.step, self.task, precision)
-
-
-@dataclass(frozen=True)
-class _PickledByValue:
-    function: Callable[..., Any]
-
-    def __call__(self, *args: Any) -> Any:
-        return self.function(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (cloudpickle.dumps(self.function),)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
-        return copy.deepcopy(self.function, memo)
+        return Scorer(uncompiled(model), self.step, self.task_options, precision)
 
 
 def check_keywords(names: Iterable[str]) -> None:
@@ -96,7 +88,19 @@ def _checked_hold(hold: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, names)))
 
 
-def _checked_groups(groups: Any) -> list[Hashable]:
+def checked_gap(name: str, gap: float | None) -> float | None:
+    if gap is not None:
+        check_number(f"{name} (a fraction: 0.03 is three points)", gap, 0, 1)
+    return None if gap is None else float(gap)
+
+
+def checked_groups(groups: Any) -> Any:
+    if isinstance(groups, Mapping):
+        return {str(name): _checked_values(values) for name, values in groups.items()}
+    return None if groups is None else _checked_values(groups)
+
+
+def _checked_values(groups: Any) -> list[Hashable]:
     keys = [] if isinstance(groups, str) or not hasattr(groups, "__iter__") else [group_key(each) for each in groups]
     if len(keys) < 2 or len(set(keys)) < len(keys):
         raise InputError(f"groups must list two or more different group values to compare, not {groups!r}.")

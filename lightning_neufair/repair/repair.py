@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from dataclasses import replace
+from functools import cache, cached_property, reduce
 from importlib.metadata import version
+from operator import add
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_neufair import __version__
 from lightning_neufair.forward.caching import agree, cached_chunks
@@ -15,7 +18,7 @@ from lightning_neufair.forward.chunks import GPU_ROUNDING, Chunk, Replay
 from lightning_neufair.forward.evaluator import Evaluator
 from lightning_neufair.forward.output_layer import probe_output_layer
 from lightning_neufair.inference.batches import Batches
-from lightning_neufair.inference.columns import GroupNumbering
+from lightning_neufair.inference.columns import AttributeNumbering
 from lightning_neufair.inference.modes import differentiating, evaluating, seed_generators
 from lightning_neufair.inference.overlap import overlaps
 from lightning_neufair.inference.sampling import each_row_once
@@ -24,18 +27,19 @@ from lightning_neufair.masking.discovery import Layout, find_layout
 from lightning_neufair.masking.layers import MaskedLayer, modules_by_name
 from lightning_neufair.masking.mask import NeuronMask
 from lightning_neufair.metrics.constraints import constraints_for
-from lightning_neufair.metrics.counts import Targets, is_constant
+from lightning_neufair.metrics.counts import Counts, Targets, is_constant, pooled
+from lightning_neufair.metrics.rates import FEWEST_ROWS
 from lightning_neufair.metrics.scores import best_threshold
 from lightning_neufair.repair.comparing import compare
 from lightning_neufair.repair.extra_rows import reason_to_distrust
 from lightning_neufair.repair.options import RepairOptions
+from lightning_neufair.repair.other_outputs import measure_other_outputs
 from lightning_neufair.repair.result import RepairResult
 from lightning_neufair.repair.scored_rows import ScoredRows
 from lightning_neufair.results.result import Setup
 from lightning_neufair.search.base import Problem, Search, SearchResult
-from lightning_neufair.search.objective import finite
+from lightning_neufair.search.rows import finite
 from lightning_neufair.search.temperature import with_temperature
-from lightning_neufair.support.checks import listing, suggest
 from lightning_neufair.support.errors import InputError
 from lightning_neufair.support.process_group import ProcessGroup
 
@@ -49,10 +53,10 @@ def check_model(scorer: Scorer, batches: Iterable[Any], options: RepairOptions) 
     It takes the first batch that has rows, and gives None if there is none.
     """
     for batch in batches:
-        _, margins, _, _ = scorer.checked(batch, GroupNumbering())
-        if len(margins):
+        if scored := scorer.checked(batch, AttributeNumbering()):
+            options.criteria_for(scorer.task)
             layout = find_layout(scorer, batch, options.layers, options.chosen_search.needs_hidden_units)
-            again, first = finite(scorer.margins(batch).cpu()), finite(torch.from_numpy(margins))
+            again, first = finite(scorer.margins(batch).cpu()), finite(scorer.task.margins(scored.scores))
             if not agree(again, first, GPU_ROUNDING):
                 raise InputError(
                     "The model is random in eval mode: one batch gave different scores twice, so no figure would hold. "
@@ -86,8 +90,9 @@ class Repair:
             self.layout = layout
             self._note_zeroed_inputs()
             self.rows = ScoredRows.score(self.scorer, batches, options.groups, ranks)
-            self.counts = self.rows.counts()
-            self._check_comparable()
+            self.criteria = options.criteria_for(scorer.task)
+            self.rows.check_comparable(self.criteria)
+            self.notes += self.rows.notes
             self.holdout = None
             if holdout is not None:
                 self.holdout = ScoredRows.score(self.scorer, self._collect(holdout, "holdout"), options.groups, ranks)
@@ -100,33 +105,27 @@ class Repair:
             parts = self._searched_rows if search and search.uses_extra_data else [self.rows]
             if search and self._extra_data is not None and not search.uses_extra_data:
                 self.notes.append(f"The extra rows were not searched: `{search.name}` uses the validation rows only.")
-            self._searched_counts = [part.counts() for part in parts]
+            self._searched_counts = [part.counts for part in parts]
             self._hashes = np.concatenate([part.hashes for part in parts])
-            counts = np.sum(self._searched_counts, axis=0)
+            counts = _counts(parts)
             reason = self._reason_to_stop(search, counts)
             if reason or not search:
                 return self._result(search, NeuronMask.empty(self.model), self.rows, None, reason)
-            if (self.options.criteria.without_small_cells(counts, search.fewest_rows) != counts).any():
-                self.notes.append(
-                    f"Rates over fewer than {search.fewest_rows} searched rows did not guide the search. "
-                    "The reported gaps include them."
-                )
             return self._adopt_best(search, search.run(self.problem(search, parts)), parts)
 
     def problem(self, search: Search, parts: list[ScoredRows]) -> Problem:
-        evaluator, criteria = self._evaluator(parts), self.options.criteria
-        counts = np.sum([part.counts() for part in parts], axis=0)
+        evaluator, criteria = self._evaluator(parts), self.criteria
+        counts = _counts(parts)
         return Problem(
             evaluator=evaluator,
             output=probe_output_layer(self.model, evaluator),
             criteria=criteria,
             counts=counts,
             margins=_margins(parts),
-            constraints=constraints_for(counts, criteria.hold, search.t, search.keeps_operating_point),
+            constraints=constraints_for(counts.sums, criteria.hold, search.t, search.keeps_operating_point),
             t=search.t,
             target_gap=self.options.target_gap,
             seed=self.options.seed,
-            fewest_rows=search.fewest_rows,
         )
 
     def _evaluator(self, parts: list[ScoredRows]) -> Evaluator:
@@ -150,18 +149,24 @@ class Repair:
         modules = modules_by_name(self.model)
         return [modules[layer.name].weight for layer in self.layout.masked_layers]
 
-    def _reason_to_stop(self, search: Search | None, counts: np.ndarray) -> str | None:
-        criteria, target = self.options.criteria, self.options.target_gap
+    def _reason_to_stop(self, search: Search | None, counts: Counts) -> str | None:
+        gap, target = self.criteria.rates(counts).gap, self.options.target_gap
         if is_constant(counts):
+            decided = pooled(counts.rows).sum(axis=-2).argmax(axis=-1)
             return (
-                f"it is constant, and decides {counts.sum(axis=(0, 1)).argmax()} for every searched row. Check its "
-                "training and the threshold"
+                f"it is constant, and decides {decided[0] if len(decided) == 1 else 'the same'} for every searched "
+                "row. Check its training and the threshold"
             )
         if search is None:
             return "no search was asked for"
-        if target is not None and (gap := criteria.gap(counts)) <= target:
+        if np.isnan(gap):
+            return (
+                f"no two groups have a rate over {FEWEST_ROWS} rows or more, and fewer are too few to search by. "
+                "A gap may be real: add rows of the small group, or join groups"
+            )
+        if target is not None and gap <= target:
             return f"its gap of {100 * gap:.1f} points on the searched rows is within the target of {100 * target:g}"
-        return search.reason_to_stop(counts, criteria)
+        return search.reason_to_stop(counts, self.criteria)
 
     def _adopt_best(self, search: Search, found: SearchResult, parts: list[ScoredRows]) -> RepairResult:
         """Fold the best mask that a plain forward pass confirms. Rounding can tip one that sits on the floor."""
@@ -174,9 +179,9 @@ class Repair:
             try:
                 mask.apply(self.model)
                 after = [part.rescored(self.scorer) for part in parts]
-                counts = np.sum([part.counts() for part in after], axis=0)
+                counts = _counts(after)
                 if problem.is_improved_by(counts) and problem.keeps_scores(_margins(after)):
-                    reached = float(problem.criteria.gap(counts))
+                    reached = problem.gap_of(counts)
                     return (result := self._result(search, mask, after[0], found, None, reached))
             finally:
                 if result is None:
@@ -202,18 +207,20 @@ class Repair:
         reason: str | None,
         gap: float | None = None,
     ) -> RepairResult:
-        criteria, options = self.options.criteria, self.options
-        margins, targets = self.rows.gathered()
-        baseline = best_threshold(margins, targets, criteria, (search or self.options.chosen_search).t)
-        holdout, searched_counts = None, [counts.tolist() for counts in self._searched_counts]
+        criteria, options = self.criteria, self.options
+        holdout, baseline, searched_counts = None, None, self._searched_counts
+        if criteria.task == "binary":
+            margins, targets = self.rows.gathered()
+            baseline = best_threshold(margins.numpy(), targets, criteria, (search or options.chosen_search).t)
         if self.holdout is not None:
             holdout_after = self.holdout if reason else self.holdout.rescored(self.scorer)
             holdout = compare(self.holdout, holdout_after, criteria, baseline, searched_counts, self._hashes)
+        original_gap = criteria.rates(reduce(add, searched_counts)).gap
         return RepairResult(
             repaired=reason is None,
             reason=reason,
             mask=mask,
-            searched=compare(self.rows, after, criteria, baseline, searched_counts, None),
+            searched=compare(self.rows, after, criteria, baseline, searched_counts),
             holdout=holdout,
             steps=found.steps if found else 0,
             seconds=time.perf_counter() - self._started,
@@ -221,16 +228,18 @@ class Repair:
             baseline_cut=baseline,
             notes=list(dict.fromkeys(self.notes)),
             searched_hashes=self._hashes,
+            other_outputs=None if reason else measure_other_outputs(self.scorer, self.layout, mask, self.rows),
             setup=Setup(
                 search={"name": search.name, **_plain(vars(search))} if search else {"name": "none"},
                 seed=options.seed,
                 hold=options.asked_hold,
                 target_gap=options.target_gap,
-                groups=None if options.groups is None else list(options.groups),
-                scores=options.task.kind or "logits",
-                threshold=float(options.task.threshold),
+                max_gap=options.max_gap,
+                groups=options.groups,
+                task=replace(self.scorer.task, kind=self.scorer.task.kind or "logits"),
                 searched_counts=searched_counts,
-                searched_gap=float(criteria.gap(np.sum(self._searched_counts, axis=0))) if gap is None else gap,
+                searched_gap=original_gap if gap is None else gap,
+                original_gap=original_gap,
                 rows_checksum=self.rows.checksum,
                 versions=_versions(),
             ),
@@ -240,13 +249,14 @@ class Repair:
     def _searched_rows(self) -> list[ScoredRows]:
         if self._extra_data is None:
             return [self.rows]
-        extra = ScoredRows.score(
-            self.scorer, self._collect(self._extra_data, "extra_data"), self.rows.groups, self.ranks
-        )
+        batches = self._collect(self._extra_data, "extra_data")
+        extra = ScoredRows.score(self.scorer, batches, self.rows.axes.by_attribute, self.ranks)
+        if extra.axes != self.rows.axes or extra.counts.weighted != self.rows.counts.weighted:
+            raise InputError("data and extra_data differ in their attributes, or in having weights. Make them alike.")
         if overlaps(self.rows.hashes, extra.hashes):
             self.notes.append("The extra rows were not searched: they repeat validation rows, which would count twice.")
             return [self.rows]
-        if distrust := reason_to_distrust(extra.counts(), self.counts):
+        if distrust := reason_to_distrust(extra.counts, self.rows.counts):
             self.notes.append(distrust)
             return [self.rows]
         return [self.rows, extra]
@@ -265,24 +275,13 @@ class Repair:
                 "undo that repair first with load_result(path).mask.undo(model)."
             )
 
-    def _check_comparable(self) -> None:
-        groups, sizes = self.rows.groups, self.counts[:-1].sum(axis=2)
-        for group, size in zip(groups, sizes.sum(axis=1), strict=True):
-            if not size:
-                raise InputError(f"groups names {group!r}, which no row has. {suggest(group, self.rows.present)}")
-        if len(groups) < 2:
-            raise InputError(f"Every row is in the group {groups[0]!r}. Pass rows from two groups or more.")
-        if not self.counts.sum(axis=(0, 2)).all():
-            raise InputError("Every row has the same label. Pass rows with both labels, 0 and 1.")
-        if not self.options.criteria.is_defined(self.counts):
-            raise InputError(
-                f"No two groups have rows to compare for {self.options.criteria.title}: the groups {listing(groups)} "
-                f"have {sizes.tolist()} rows with labels 0 and 1. Pass more rows, or check the groups."
-            )
+
+def _margins(parts: Sequence[ScoredRows]) -> Tensor:
+    return torch.cat([part.margins for part in parts])
 
 
-def _margins(parts: Sequence[ScoredRows]) -> np.ndarray:
-    return np.concatenate([part.margins for part in parts])
+def _counts(parts: Sequence[ScoredRows]) -> Counts:
+    return reduce(add, [part.counts for part in parts])
 
 
 def _plain(options: dict[str, Any]) -> dict[str, Any]:

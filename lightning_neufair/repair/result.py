@@ -1,20 +1,20 @@
 """The result that users hold: a repair's data, with its reports."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from lightning_neufair.report.data import report_data
+from lightning_neufair.report.data import provenance, report_data
+from lightning_neufair.report.saving import Reportable
 from lightning_neufair.report.text import summary
 from lightning_neufair.results.checkpoint import KEY, read_record
-from lightning_neufair.results.records import read_repair, write_repair, write_setup
+from lightning_neufair.results.records import read_repair, write_repair
 from lightning_neufair.results.result import RepairRecord
 from lightning_neufair.support.errors import InputError
-from lightning_neufair.support.files import PathLike, write_text
+from lightning_neufair.support.files import PathLike
 
 
-class RepairResult(RepairRecord):
+class RepairResult(RepairRecord, Reportable):
     """Every figure comes from a plain forward pass of the model as it is deployed.
 
     `before` and `after` are on the searched rows, which flatter the repair. `holdout` has the figures to
@@ -27,26 +27,18 @@ class RepairResult(RepairRecord):
     @property
     def provenance(self) -> dict[str, Any]:
         """Settings, versions and checksums, as report.json has them."""
-        return write_setup(self.setup)
+        return provenance(self)
 
     def with_setup(self, **known: Any) -> Self:
         return replace(self, setup=replace(self.setup, **known))
 
     def to_dict(self) -> dict[str, Any]:
-        """The contents of report.json."""
         return report_data(self)
 
     def to_html(self) -> str:
         from lightning_neufair.report.html import render  # Loads the plotting library.
 
         return render(self)
-
-    def save_report(self, path: PathLike = "report.html") -> None:
-        """Write the report as one self-contained HTML file, or as JSON if the name ends in .json."""
-        if str(path).lower().endswith(".json"):
-            write_text(path, json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
-        else:
-            write_text(path, self.to_html())
 
     def to_record(self) -> dict[str, Any]:
         """The result as tensors and built-in values, as a checkpoint stores it."""

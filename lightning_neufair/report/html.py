@@ -3,51 +3,54 @@
 import base64
 import io
 import warnings
-from importlib import resources
+from collections.abc import Callable
+from typing import Any
 
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from lightning_neufair.metrics.criteria import DEFAULT_HOLD, METRICS, SCORE_TITLES
-from lightning_neufair.report import plots, words
-from lightning_neufair.report.text import figure_row
-from lightning_neufair.results.records import write_setup
+from lightning_neufair.metrics.comparison import Comparison
+from lightning_neufair.metrics.rates import FEWEST_ROWS
+from lightning_neufair.report import formats, plots, tables, words
+from lightning_neufair.report.cautions import cautions
+from lightning_neufair.report.data import provenance
 from lightning_neufair.results.result import RepairRecord
 
 
-def _image(figure: Figure) -> str:
+def _image(plot: Callable[..., Figure], *arguments: Any) -> str:
     """An SVG inside an <img>, where it can run nothing. Its text is drawn with the reader's own fonts."""
     buffer = io.BytesIO()
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # About glyphs in matplotlib's font.
-        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    with (
+        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "neufair", "text.usetex": False}),
+        warnings.catch_warnings(action="ignore", category=UserWarning),  # About glyphs in matplotlib's font.
+    ):
+        plot(*arguments).savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def render(result: RepairRecord) -> str:
-    rows = result.holdout or result.searched
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "neufair", "text.usetex": False}):
-        images = {"rates": _image(plots.rates_plot(rows)), "calibration": _image(plots.calibration_plot(rows))}
-        if result.history:
-            images["progress"] = _image(plots.progress_plot(result))
+def page(template: str, rows: Comparison, **values: Any) -> str:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader(str(__package__), "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    environment.filters |= {"points": words.points, "decimal": words.decimal, "group": words.group_name}
-    environment.filters["count"] = "{:,}".format
-    template = environment.from_string((resources.files(__package__) / "report.html.jinja").read_text("utf-8"))
-    return template.render(
+    environment.filters |= {"points": formats.points, "decimal": formats.decimal, "count": "{:,}".format}
+    environment.filters |= {"capitalised": formats.capitalised, "group": formats.group_name}
+    environment.globals |= {"formats": formats, "tables": tables, "words": words, "plots": plots, "image": _image}
+    return environment.get_template(f"{template}.html.jinja").render(rows=rows, fewest_rows=FEWEST_ROWS, **values)
+
+
+def render(result: RepairRecord) -> str:
+    return page(
+        "repair",
+        result.holdout or result.searched,
         result=result,
-        rows=rows,
-        criteria=rows.criteria,
-        about=write_setup(result.setup),
+        about=provenance(result),
         verdict=words.verdict(result),
-        cautions=[*words.cautions(result), *result.notes],
-        outcomes=[words.outcome_name(result, label) for label in (0, 1)],
-        decision_rule=words.decision_rule(result),
-        proxy_strength=words.proxy_strength,
-        figure_row=figure_row,
-        metrics=sorted(METRICS, key=lambda metric: metric != rows.criteria.metric),
-        scores={name: SCORE_TITLES[name] for name in (*DEFAULT_HOLD, *rows.criteria.hold)},
-        images=images,
+        gate=words.gate(result.holdout, result.setup.max_gap),
+        is_good=result.repaired and result.passed is not False,
+        cautions=[*cautions(result), *result.notes],
     )

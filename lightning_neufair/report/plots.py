@@ -8,74 +8,81 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from lightning_neufair.metrics.comparison import Comparison
-from lightning_neufair.metrics.criteria import SCORE_TITLES
-from lightning_neufair.metrics.intervals import rate_interval
-from lightning_neufair.report.words import group_name, printable
+from lightning_neufair.report.formats import TITLES, capitalised, group_name, printable
 from lightning_neufair.results.result import RepairRecord
 
 BEFORE, AFTER, GUIDE = "#8a8f98", "#1f6fb2", "#c2571a"
-MOST_GROUPS = 24
-RATE_TITLES = {(1, 0): "False positive rate", (0, 1): "True positive rate", (1, 1): "Share decided 1"}
+MOST_GROUPS, MOST_RATES = 24, 2
 
 
-def _panels(count: int, width: float, height: float, left: float = 0.15) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(width, height))
-    margins = {"left": left, "right": 0.97, "bottom": 0.55 / height, "top": 1 - 0.35 / height, "wspace": 0.1}
-    panels = list(figure.subplots(1, count, squeeze=False, sharey=True, gridspec_kw=margins)[0])
-    for axes in panels:
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.xaxis.set_major_locator(MaxNLocator(5))
-    return figure, panels
+def _chart(width: float, height: float) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(width, height), layout="tight")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    return figure, axes
 
 
-def rates_plot(rows: Comparison) -> Figure:
-    """Each compared rate by group, with its interval where one is valid."""
-    shown = sorted(sorted(range(len(rows.groups)), key=lambda group: -rows.joint[group].sum())[:MOST_GROUPS])
-    figure, panels = _panels(len(rows.criteria.strata), 9, 1.5 + 0.42 * len(shown), left=0.22)
+def plotted_rates(rows: Comparison) -> list[tuple[int, int]]:
+    """The output and the number of each of the rates that differed most."""
+    spreads = np.fmax.reduce(rows.before.compared[rows.criteria.metric.name].spreads, axis=1)
+    defined = [(int(output), int(rate)) for output, rate in np.argwhere(~np.isnan(spreads))]
+    return sorted(defined, key=lambda place: -spreads[place])[:MOST_RATES]
+
+
+def rates_plot(rows: Comparison, output: int, rate: int) -> Figure:
+    """One rate by group, with its interval where one is valid."""
+    largest = sorted(rows.groups, key=lambda group: -rows.before.rates[group].rows)[:MOST_GROUPS]
+    shown = {group: place for group, place in rows.axes.places.items() if group in largest}
+    attributes, numbers = zip(*shown.values(), strict=True)
+    figure, axes = _chart(4.4, max(2.4, 1.2 + 0.3 * len(shown)))
     moments = [("before", rows.before, BEFORE, -0.15), ("after", rows.after, AFTER, 0.15)][: 1 + rows.repaired]
-    for index, (stratum, axes) in enumerate(zip(rows.criteria.strata, panels, strict=True)):
-        for label, metrics, colour, offset in moments:
-            selected, totals = rows.criteria.selected_and_totals(metrics.counts)[:, index, shown]
-            places = [place + offset for place, total in enumerate(totals) if total]
-            selected, totals = selected[totals > 0], totals[totals > 0]
-            axes.plot(100 * selected / totals, places, "o", color=colour, label=label)
-            if rows.held_out or label == "before":
-                low, high = rate_interval(selected, totals)
-                axes.hlines(places, 100 * low, 100 * high, color=colour)
-        axes.set_xlabel(f"{RATE_TITLES[stratum]} (%)")
-    names = [
-        name if len(name := printable(group_name(rows.groups[group]))) <= 26 else f"{name[:25]}…" for group in shown
-    ]
-    panels[0].set_yticks(range(len(shown)), names, parse_math=False)
-    panels[0].set_ylim(len(shown) - 0.5, -0.5)
-    panels[-1].legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 0.97))
+    for label, metrics, colour, offset in moments:
+        rates, heights = metrics.compared[rows.criteria.metric.name], np.arange(len(shown)) + offset * rows.repaired
+        values, low, high = (
+            100 * np.where(rates.enough_rows, each, np.nan)[output, attributes, rate, numbers]
+            for each in (rates.values, *rates.bounds())
+        )
+        axes.plot(values, heights, "o", color=colour if rows.repaired else AFTER, label=label)
+        if rows.held_out or label == "before":
+            axes.hlines(heights, low, high, color=colour)
+    names = [name if len(name := printable(group_name(group))) <= 20 else f"{name[:19]}…" for group in shown]
+    axes.set_yticks(range(len(shown)), names, parse_math=False)
+    axes.set(xlabel="%", ylim=(len(shown) - 0.5, -0.5))
+    if rows.repaired:
+        axes.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 0.97))
     return figure
 
 
 def calibration_plot(rows: Comparison) -> Figure:
-    figure, (axes,) = _panels(1, 4.4, 3.2)
+    figure, axes = _chart(4.4, 3.2)
     axes.plot([0, 1], [0, 1], ":", color=GUIDE, label="perfect")
     for label, quality, colour in list(zip(("before", "after"), rows.quality, (BEFORE, AFTER), strict=True))[
         : 1 + rows.repaired
     ]:
-        axes.plot(*zip(*quality.calibration_curve, strict=True), "o-", color=colour, label=label, markersize=4)
-    axes.set(xlabel="Score, as a probability", ylabel="Share with label 1")
+        axes.plot(
+            *zip(*quality.calibration_curve, strict=True),
+            "o-",
+            color=colour,
+            label=label if rows.repaired else "model",
+            markersize=4,
+        )
+    axes.set(xlabel="Score, as a probability", ylabel="Share with that label")
     axes.legend(frameon=False, loc="upper left")
     return figure
 
 
 def progress_plot(result: RepairRecord) -> Figure:
-    figure, (axes,) = _panels(1, 4.4, 3.2)
-    original = result.searched.criteria.gap(np.sum(result.setup.searched_counts, axis=0))
+    figure, axes = _chart(4.4, 3.2)
     steps = [0, *(entry.step for entry in result.history), result.steps]
-    gaps = [100 * gap for gap in (original, *(entry.gap for entry in result.history))]
+    gaps = [100 * gap for gap in (result.setup.original_gap, *(entry.gap for entry in result.history))]
     axes.step(steps, [*gaps, gaps[-1]], where="post", color=AFTER)
     axes.set(xlabel="Step", ylabel="Best mask's gap (points)", ylim=(0, None))
     return figure
 
 
-def frontier_plot(results: Mapping[float, RepairRecord]) -> Figure:
-    figure, (axes,) = _panels(1, 6.4, 4.2, left=0.11)
+def frontier_plot(results: Mapping[float, RepairRecord], size: tuple[float, float] = (6.4, 4.2)) -> Figure:
+    figure, axes = _chart(*size)
     first = next(iter(results.values()))
     rows, score = first.holdout or first.searched, first.searched.criteria.hold[0]
     labels = {(getattr(rows.before, score), 100 * rows.before.gap): ["unrepaired"]}
@@ -89,6 +96,6 @@ def frontier_plot(results: Mapping[float, RepairRecord]) -> Figure:
         )
     axes.margins(0.15)
     criteria = first.searched.criteria
-    axes.set(xlabel=SCORE_TITLES[score], ylabel=f"{criteria.title.capitalize()} gap (points)")
+    axes.set(xlabel=capitalised(TITLES[score]), ylabel=f"{capitalised(criteria.title)} gap (points)")
     axes.set_title(f"The trade-off on the {'held-out rows' if rows.held_out else 'searched rows'}")
     return figure

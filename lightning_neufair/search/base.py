@@ -9,12 +9,16 @@ from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lightning_neufair.forward.evaluator import Evaluator
 from lightning_neufair.masking.edit import Edit, OutputLayer
-from lightning_neufair.metrics.constraints import Constraint, satisfied
+from lightning_neufair.metrics.constraints import Constraint, error_constraint, satisfied
+from lightning_neufair.metrics.counts import Counts, Targets
 from lightning_neufair.metrics.criteria import DEFAULT_HOLD, Criteria
-from lightning_neufair.metrics.scores import auc, calibration, sigmoid
+from lightning_neufair.metrics.rates import Rates
+from lightning_neufair.metrics.scores import aucs, calibration_drift, squared_errors
 from lightning_neufair.results.result import HistoryEntry
 from lightning_neufair.support.checks import check_number
 from lightning_neufair.support.errors import InputError, InputTypeError
@@ -33,56 +37,76 @@ class Problem:
     evaluator: Evaluator
     output: OutputLayer
     criteria: Criteria
-    counts: np.ndarray  # Of the original model, over all ranks.
-    margins: np.ndarray  # Of the original model, on this rank.
+    counts: Counts  # Of the original model, over all ranks.
+    margins: Tensor  # Of the original model, on this rank.
     constraints: list[Constraint]
     t: float
     target_gap: float | None
     seed: int
-    fewest_rows: int  # A rate over fewer rows is not judged.
+
+    @cached_property
+    def rates(self) -> Rates:
+        return self.criteria.rates(self.counts)
+
+    @cached_property
+    def judged(self) -> np.ndarray:
+        return self.rates.judged
 
     @cached_property
     def gap(self) -> float:
-        return self.gap_of(self.counts)
+        return self.rates.gap
 
-    def gap_of(self, counts: np.ndarray) -> float:
-        return float(self.criteria.gap(self.criteria.without_small_cells(counts, self.fewest_rows)))
+    def gap_of(self, counts: Counts) -> float:
+        """Infinite if a rate is no longer judged, as when a group gets too few positive decisions for a precision."""
+        rates = self.criteria.rates(counts)
+        return rates.gap if (rates.judged >= self.judged).all() else math.inf
 
     @cached_property
     def rate_variances(self) -> np.ndarray:
-        """The sampling variance of each compared rate, as [stratum, group]. NaN where a rate is not judged."""
-        judged = self.criteria.without_small_cells(self.counts, self.fewest_rows)
-        selected, totals = self.criteria.selected_and_totals(judged)
-        pooled = (selected.sum(axis=1, keepdims=True) + 1) / (totals.sum(axis=1, keepdims=True) + 2)
-        return pooled * (1 - pooled) / np.where(totals > 0, totals, np.nan)
+        """The sampling variance of each compared rate, if the groups were alike. NaN where a rate is not judged."""
+        return self.rates.fair[1]
 
-    def is_improved_by(self, counts: np.ndarray) -> bool:
-        return bool(satisfied(self.constraints, counts) and self.gap_of(counts) < self.gap)
+    def is_improved_by(self, counts: Counts) -> bool:
+        return bool(satisfied(self.constraints, counts.sums) and self.gap_of(counts) < self.gap)
 
     @cached_property
     def constrains_scores(self) -> bool:
         """Whether some constraint needs the scores themselves, and not only the counts."""
-        return "auc" in self.criteria.hold or not self.output.can_scale
+        return bool({"auc", "mse"} & set(self.criteria.hold)) or not self.output.can_scale
 
-    def keeps_scores(self, margins: np.ndarray) -> bool:
-        """Whether these margins hold AUC where that was asked, and stay probabilities where nothing will mend them."""
+    def keeps_scores(self, margins: Tensor) -> bool:
+        """Whether these margins hold what was asked of them, and stay probabilities where nothing will mend them."""
         if not self.constrains_scores:
             return True
-        (original, labels, original_auc), logits = (
-            self._original_scores,
-            self._gathered(margins) + self.evaluator.task.cut,
-        )
-        if "auc" in self.criteria.hold and auc(logits, labels) < self.t * original_auc:
+        task, (original, targets), margins = self.evaluator.task, self._everyone, self._gathered(margins)
+        if self.score_constraint and not self.score_constraint.allows(self._held_score(margins)):
             return False
-        return self.output.can_scale or calibration(logits, original)[0] <= MOST_CALIBRATION_DRIFT
+        if self.output.can_scale or not task.has_temperature:
+            return True
+        return calibration_drift(task, margins, original, targets) <= MOST_CALIBRATION_DRIFT
 
     @cached_property
-    def _original_scores(self) -> tuple[np.ndarray, np.ndarray, float]:
-        margins, labels = self._gathered(self.margins), self._gathered(self.evaluator.targets.labels)
-        return sigmoid(margins + self.evaluator.task.cut), labels, auc(margins, labels)
+    def score_constraint(self) -> Constraint | None:
+        """On AUC or on the squared error."""
+        original, targets = self._everyone
+        if targets.amounts is not None:
+            mean = np.average(targets.amounts, weights=targets.row_weights)
+            variance = np.average(np.square(targets.amounts - mean), weights=targets.row_weights)
+            return error_constraint(self._held_score(original)[0], variance, self.t)
+        return Constraint.holding("auc", self._held_score(original), self.t) if "auc" in self.criteria.hold else None
 
-    def _gathered(self, values: np.ndarray) -> np.ndarray:
-        return np.concatenate(self.evaluator.ranks.gather(values[self.evaluator.targets.counted]))
+    def _held_score(self, margins: Tensor) -> np.ndarray:
+        targets = self._everyone[1]
+        if targets.amounts is None:
+            return aucs(self.evaluator.task, margins, targets)
+        return np.average(squared_errors(margins, targets), weights=targets.row_weights, keepdims=True)
+
+    @cached_property
+    def _everyone(self) -> tuple[Tensor, Targets]:
+        return self._gathered(self.margins), Targets.join(self.evaluator.ranks.gather(self.evaluator.targets))
+
+    def _gathered(self, margins: Tensor) -> Tensor:
+        return torch.cat(self.evaluator.ranks.gather(margins.cpu()))
 
 
 @dataclass
@@ -127,7 +151,6 @@ class Search(ABC):
     needs_hidden_units: ClassVar[bool] = True
     keeps_operating_point: ClassVar[bool] = False
     default_hold: ClassVar[tuple[str, ...]] = DEFAULT_HOLD
-    fewest_rows: ClassVar[int] = 1
     t: float
 
     def __post_init__(self) -> None:
@@ -147,9 +170,9 @@ class Search(ABC):
         if not isinstance(settings.get("guard", True), bool):
             raise InputTypeError(f"guard must be True or False, not {settings['guard']!r}.")
 
-    def reason_to_stop(self, counts: np.ndarray, criteria: Criteria) -> str | None:
+    def reason_to_stop(self, counts: Counts, criteria: Criteria) -> str | None:
         """Say why a model with these counts on the searched rows should be left alone, if it should."""
-        return "the gap is already zero on the searched rows" if criteria.gap(counts) == 0 else None
+        return "the gap is already zero on the searched rows" if criteria.rates(counts).gap == 0 else None
 
     @abstractmethod
     def run(self, problem: Problem) -> SearchResult: ...

@@ -5,30 +5,29 @@ from torch import Tensor
 
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.base import Problem
-from lightning_neufair.search.objective import finite
+from lightning_neufair.search.rows import finite
 
 NEWTON_STEPS = 8
 
 
 def with_temperature(problem: Problem, edit: Edit) -> Edit:
     """Fit the edit's gain to the original probabilities by cross-entropy. No decision changes."""
-    if not problem.output.can_scale:
-        return edit
     evaluator = problem.evaluator
-    counted = torch.from_numpy(evaluator.targets.counted).to(evaluator.device).float()
-    margins, original = evaluator.margins(edit), torch.from_numpy(problem.margins).to(evaluator.device)
-    gain = fitted_gains(problem, finite(margins)[:, None], original, counted, NEWTON_STEPS)
+    if not (problem.output.can_scale and evaluator.task.has_temperature):
+        return edit
+    weights = torch.from_numpy(evaluator.targets.row_weights / problem.counts.sums.mean()).float().to(evaluator.device)
+    margins, original = finite(evaluator.margins(edit)), finite(problem.margins).to(evaluator.device)
+    gains = fitted_gains(problem, margins, original, weights, NEWTON_STEPS)[0]
     # Rounded, so that the order of the sums, which differs with the batches and the ranks, leaves no trace.
-    return edit._replace(gain=edit.gain * float(f"{float(gain):.3g}"))
+    return edit._replace(gain=edit.gain * gains.new_tensor([float(f"{gain:.3g}") for gain in gains.tolist()]))
 
 
 def fitted_gains(problem: Problem, margins: Tensor, original: Tensor, weights: Tensor, steps: int) -> Tensor:
-    """For each column of margins, the factor that gives the least cross-entropy against the original's."""
-    ranks, cut = problem.evaluator.ranks, problem.evaluator.task.cut
-    wanted, gains = torch.sigmoid(original + cut)[:, None], torch.ones_like(margins[0])
-    for _ in range(steps):
-        now = torch.sigmoid(gains * margins + cut)
-        derivatives = [weights @ ((now - wanted) * margins), weights @ (now * (1 - now) * margins.square())]
-        slopes, curvatures = ranks.sum(torch.stack(derivatives))
+    """The factors on [..., row, width] that give the least divergence from the original, as [..., 1, gain]."""
+    ranks, task = problem.evaluator.ranks, problem.evaluator.task
+    gains = torch.ones_like(margins[..., :1, : task.gains])
+    for _ in range(steps * task.has_temperature):
+        terms = task.gain_derivatives(original, margins, gains)
+        slopes, curvatures = ranks.sum(torch.stack([(each.mT @ weights[:, None]).mT for each in terms]))
         gains = (gains - slopes / (curvatures + 1e-12)).clamp(gains / 2, gains * 2)
     return gains

@@ -1,4 +1,4 @@
-"""How a table becomes a classification task. A benchmark and a user's file are both described this way."""
+"""How a table becomes a task. A benchmark and a user's file are both described this way."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,15 +37,18 @@ class DatasetConfig(FileFormat):
     accept_terms: bool = False
     header: list[str] | None = None
 
+    task: str = "binary"
     target: Any = None
     positive: Any = None
     favorable: Any = None
     protected: Any = None
+    crossed: bool = True
     cuts: Any = None
     merge: Any = None
     groups: Any = None
     split: Any = None
     person: Any = None
+    weight: Any = None
 
     features: Any = None
     exclude: Any = None

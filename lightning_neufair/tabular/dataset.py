@@ -15,15 +15,17 @@ from lightning_neufair.support.errors import InputError
 from lightning_neufair.tabular import duplicates, splitting
 from lightning_neufair.tabular.config import DatasetConfig, as_list
 from lightning_neufair.tabular.features import proxies
+from lightning_neufair.tabular.features.groups import Groups
 from lightning_neufair.tabular.features.identifiers import linked
+from lightning_neufair.tabular.features.merging import check_options
 from lightning_neufair.tabular.features.profiling import Profile
 from lightning_neufair.tabular.features.roles import Roles
-from lightning_neufair.tabular.features.targets import Classes, Groups, check_options
+from lightning_neufair.tabular.features.targets import Classes
 from lightning_neufair.tabular.features.text import find_column
 from lightning_neufair.tabular.io import meps, sources
 from lightning_neufair.tabular.io.non_records import describe
 from lightning_neufair.tabular.io.reading import checksum, read_table
-from lightning_neufair.tabular.rows import Batch, Rows
+from lightning_neufair.tabular.rows import Batch, Outcomes, Rows
 from lightning_neufair.tabular.schema import TableSchema
 from lightning_neufair.tabular.training_rows import TrainingRows
 
@@ -42,6 +44,10 @@ class Dataset:
     def splits(self) -> np.ndarray:
         return self.training.splits
 
+    @property
+    def groups(self) -> Groups:
+        return self.rows.outcomes.groups
+
     def batches(self, split: int) -> Sequence[Batch]:
         return self.rows.batches(self.splits == split)
 
@@ -52,7 +58,8 @@ class Dataset:
         table, _, reading_notes = _read(config, paths)
         check_options(table, config)
         classes = Classes.find(table, config)
-        labels, groups = classes.labels(table, config), Groups.read(table, config, all_present=True)
+        outcomes = Outcomes.read(table, classes, config, all_present=True)
+        labels, groups = outcomes.labels, outcomes.groups
         if (labelled := int((labels >= 0).sum())) < FEWEST_TABLE_ROWS:
             raise InputError(
                 f"The table has {labelled} rows with a target, and training needs at least {FEWEST_TABLE_ROWS}."
@@ -70,8 +77,8 @@ class Dataset:
             _check_splits(splits, labels, groups, classes)
             training = splits == splitting.TRAIN
             profile = Profile(features[training], labels[training], roles.people[training], roles.categorical, config)
-            rows, notes = Rows.encode(table, profile.encoding, config, labels, groups)
-            return splits, profile, rows, notes, rows.inputs.hashes()
+            inputs, notes = profile.encoding.encode(table, config, new=False)
+            return splits, profile, Rows(inputs, outcomes), outcomes.notes + notes, inputs.hashes()
 
         splits, profile, rows, notes, hashes = encoded(roles.people)
         originals = duplicates.originals(hashes, labels)
@@ -103,9 +110,9 @@ class Dataset:
             raise InputError(
                 f"This run read {len(splits):,} rows of {paths[0]}, which has {len(table):,}. Train again."
             )
-        labels, groups = schema.classes.labels(table, config), Groups.read(table, config, all_present=True)
-        rows, notes = Rows.encode(table, schema.encoding, config, labels, groups)
-        return cls(schema, replace(training, splits=splits), rows, {}, notes)
+        outcomes = Outcomes.read(table, schema.classes, config, all_present=True)
+        inputs, notes = schema.encoding.encode(table, config, new=False)
+        return cls(schema, replace(training, splits=splits), Rows(inputs, outcomes), {}, outcomes.notes + notes)
 
     @cached_property
     def group_accuracy(self) -> float | None:
@@ -113,9 +120,9 @@ class Dataset:
 
         def sample(split: int) -> tuple[Tensor, Tensor]:
             rows = np.flatnonzero(self.splits == split)
-            return self.rows[torch.from_numpy(rows[:: len(rows) // proxies.SAMPLE_ROWS + 1].copy())][::2]
+            return self.rows[torch.from_numpy(rows[:: len(rows) // proxies.SAMPLE_ROWS + 1].copy())][:3:2]
 
-        hidden = not self.schema.sees_protected
+        hidden = not self.schema.sees_protected and None in self.groups.attributes
         return proxies.group_accuracy(sample(splitting.TRAIN), sample(splitting.VALIDATION)) if hidden else None
 
 
@@ -138,13 +145,15 @@ def _read(config: DatasetConfig, paths: list[Path]) -> tuple[pd.DataFrame, np.nd
 
 
 def _check_splits(splits: np.ndarray, labels: np.ndarray, groups: Groups, classes: Classes) -> None:
-    if len(groups.names) < 2:
+    if len(names := min(groups.names, key=len)) < 2:
         raise InputError(
-            f"There is only one group to compare, or none ({listing(groups.names)}). "
+            f"There is only one group to compare, or none ({listing(names)}). "
             "Check dataset.protected, dataset.cuts and dataset.groups."
         )
+    if len(np.unique(labels[labels >= 0])) < 2:
+        raise InputError("Every row has the same target. Choose another column, or add rows.")
     for split, name in enumerate(splitting.SPLIT_NAMES):
         if absent := [each for label, each in enumerate(classes.names) if not (labels[splits == split] == label).any()]:
             raise InputError(f"There are too few rows: no {name} row has the target {absent[0]!r}. Add rows that do.")
-        if len(set(np.unique(groups.codes[splits == split])) - {-1}) < 2:
+        if not groups.can_compare(splits == split):
             raise InputError(f"There are too few rows: the {name} rows hold fewer than two groups. Add rows of each.")

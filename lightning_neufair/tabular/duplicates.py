@@ -17,13 +17,18 @@ def originals(hashes: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
     Duplicates are rows with the same inputs. Chance duplicates often differ in their label, and copies never do.
     """
     kinds, _ = pd.factorize(hashes)
-    sizes = np.stack([np.bincount(kinds[labels == label], minlength=kinds.max() + 1) for label in (0, 1)])
+    sizes = np.stack(
+        [np.bincount(kinds[labels == label], minlength=kinds.max() + 1) for label in range(labels.max() + 1)]
+    )
     rows, alike = sizes.sum(axis=1), sizes.sum(axis=0)
     has_duplicates = (alike > 1) & (alike <= max(COMMON_SHARE * rows.sum(), COMMON_ROWS))
-    duplicated, mixed = sizes[:, has_duplicates].sum(axis=1), sizes[:, has_duplicates & sizes.all(axis=0)].sum(axis=1)
+    duplicated, mixed = (
+        sizes[:, has_duplicates].sum(axis=1),
+        sizes[:, has_duplicates & ((sizes > 0).sum(axis=0) > 1)].sum(axis=1),
+    )
     if not ((duplicated >= NOTABLE_SHARE * rows) & (mixed <= MIXED_SHARE * (1 - rows / rows.sum()) * duplicated)).any():
         return None
-    _, first, inverse = np.unique(3 * kinds + labels, return_index=True, return_inverse=True)
+    _, first, inverse = np.unique((labels.max() + 2) * kinds + labels, return_index=True, return_inverse=True)
     return np.where(has_duplicates[kinds], first[inverse], np.arange(len(labels)))
 
 

@@ -10,12 +10,11 @@ import pandas as pd
 import torch
 
 from lightning_neufair.inference.batches import Batches
-from lightning_neufair.inference.tasks import BinaryTask
 from lightning_neufair.metrics.counts import Targets
-from lightning_neufair.metrics.scores import sigmoid
 from lightning_neufair.repair.comparing import with_holdout
 from lightning_neufair.repair.options import RepairOptions
 from lightning_neufair.repair.result import RepairResult, result_in
+from lightning_neufair.report.cautions import harms
 from lightning_neufair.results.checkpoint import KEY, read_checkpoint
 from lightning_neufair.support.checks import listing
 from lightning_neufair.support.errors import InputError, InputTypeError
@@ -23,11 +22,11 @@ from lightning_neufair.support.files import PathLike, load_tensors, save_tensors
 from lightning_neufair.support.process_group import ProcessGroup
 from lightning_neufair.tabular.config import FileFormat, as_list
 from lightning_neufair.tabular.features.encoding import Inputs
-from lightning_neufair.tabular.features.targets import Groups
 from lightning_neufair.tabular.features.text import name_key
 from lightning_neufair.tabular.io.non_records import describe, find_non_records
 from lightning_neufair.tabular.io.table import Table
-from lightning_neufair.tabular.rows import BATCH_ROWS, Rows, incomplete_rows
+from lightning_neufair.tabular.repairing import named
+from lightning_neufair.tabular.rows import BATCH_ROWS, Outcomes, Rows, step
 from lightning_neufair.tabular.schema import TableSchema
 from lightning_neufair.tabular.splitting import VALIDATION
 from lightning_neufair.tabular.training.perceptron import Perceptron, restore
@@ -55,7 +54,15 @@ class TableModel:
     @property
     def threshold(self) -> float:
         """The score above which the prediction is the positive value."""
-        return self.result.setup.threshold
+        return self.result.setup.task.threshold
+
+    @property
+    def warnings(self) -> list[str]:
+        """What whoever scores with this model is told each time."""
+        found = " ".join(harms(self.result))
+        return [f"This run's repair did harm on its test rows. {found} Repair it again, or use search=none."] * bool(
+            found
+        )
 
     @classmethod
     def load(cls, run: PathLike) -> "TableModel":
@@ -96,7 +103,7 @@ class TableModel:
     def predict(
         self, table: pd.DataFrame, *, decimal: str | None = None, day_first: bool | None = None
     ) -> pd.DataFrame:
-        """Return the table, in its order, with the probability of the positive value and the predicted value added."""
+        """Return the table, in its order, with the scores and the predicted value added."""
         read, inputs = self._encode(table, FileFormat(decimal=decimal, day_first=day_first))
         scored = self.with_predictions(read, inputs).frame.set_axis(table.index)
         # Classes such as 0 and 1, or true and false, come back in their own type.
@@ -104,7 +111,7 @@ class TableModel:
             {"true": True, "false": False}.get(name.lower(), int(name) if name.lstrip("-").isdigit() else None)
             for name in self.schema.classes.names
         ]
-        if None not in typed:
+        if typed and None not in typed:
             scored[PREDICTION] = scored[PREDICTION].map(dict(zip(self.schema.classes.names, typed, strict=True)))
         return scored
 
@@ -120,51 +127,68 @@ class TableModel:
         non_records = find_non_records(frame) if len(frame) else {}
         table = Table(frame.reset_index(drop=True), list(map(str, frame.columns)), non_records)
         inputs, notes = self.schema.encoding.encode(table.records, form)
-        for note in [f"No decision for {describe(non_records, 'position')}."] * bool(non_records) + notes:
+        for note in (
+            [f"No decision for {describe(non_records, 'position')}."] * bool(non_records) + notes + self.warnings
+        ):
             log.warning("%s", note)
         return table, inputs
 
     @torch.no_grad()
     def with_predictions(self, table: Table, inputs: Inputs) -> Table:
         """`inputs` are those of the table's records. Its other rows get no score and no prediction."""
-        if taken := [name for name in (SCORE, PREDICTION) if name in table.frame.columns]:
+        outputs = torch.cat([self.model(inputs[rows]) for rows in torch.arange(len(inputs)).split(BATCH_ROWS)])
+        records = table.frame.index[table.is_record]
+        added = {name: pd.Series(values, records) for name, values in self._columns(outputs).items()}
+        if taken := [name for name in added if name in table.frame.columns]:
             raise InputError(f"The table already has a column {taken[0]!r}. Rename or remove it first.")
-        logits = torch.cat([self.model(inputs[rows]) for rows in torch.arange(len(inputs)).split(BATCH_ROWS)])
-        task, records = BinaryTask(threshold=self.threshold), table.frame.index[table.is_record]
-        predictions = np.array(self.schema.classes.names)[task.decisions(task.margins(logits)).long().numpy()]
-        added = {SCORE: pd.Series(sigmoid(logits.numpy()), records), PREDICTION: pd.Series(predictions, records, "str")}
         return replace(table, frame=table.frame.assign(**added), header=[*table.header, *added])
 
-    def audit_encoded(self, table: pd.DataFrame, inputs: Inputs, form: FileFormat) -> RepairResult:
-        present = set(map(name_key, table.columns))
-        needed = [self.schema.config.target, *as_list(self.schema.config.protected)]
-        if lacking := [name for name in needed if name_key(name) not in present]:
-            raise InputError(f"A report needs the target and the protected columns. Add {listing(lacking)}.")
-        config = replace(self.schema.config, decimal=form.decimal or self.schema.config.decimal)
-        labels, groups = self.schema.classes.labels(table, config), Groups.read(table, config, all_present=False)
-        unseen, notes = self._unseen_rows(inputs, labels, groups)
-        chosen = unseen & (labels >= 0)
-        if len(set(groups.codes[chosen].tolist()) - {-1}) < 2:
-            raise InputError("A report needs new rows, with a target, from two groups or more. Add such rows.")
-        rows = Rows(inputs, torch.from_numpy(labels), torch.from_numpy(groups.codes), groups.names)
-        options = RepairOptions(groups=range(len(groups.names)))
-        batches = Batches.collect(rows.batches(chosen), options.memory, "The table")
-        result = with_holdout(self.result, options.scorer(self.model), batches, options.groups, ProcessGroup())
-        assert result.holdout is not None
-        holdout = replace(result.holdout, groups=[*groups.names])
-        return replace(result, holdout=holdout, notes=[*result.notes, *notes, *incomplete_rows(labels, groups)])
+    def _columns(self, outputs: torch.Tensor) -> dict[str, Any]:
+        task, names = self.result.setup.task, self.schema.classes.names
+        if task.name == "regression":
+            return {PREDICTION: outputs.double().numpy()}
+        predicted = pd.array(np.array(names)[task.decisions(task.margins(outputs))[:, 0].long().numpy()], "str")
+        if task.name == "binary":
+            return {SCORE: outputs.double().sigmoid().numpy(), PREDICTION: predicted}
+        chances = outputs.double().softmax(dim=1).numpy()
+        return {f"{SCORE}_{name}": column for name, column in zip(names, chances.T, strict=True)} | {
+            PREDICTION: predicted
+        }
 
-    def _unseen_rows(self, inputs: Inputs, labels: np.ndarray, groups: Groups) -> tuple[np.ndarray, list[str]]:
+    def audit_encoded(self, table: pd.DataFrame, inputs: Inputs, form: FileFormat) -> RepairResult:
+        present, config = set(map(name_key, table.columns)), self.schema.config
+        if lacking := [name for name in [config.target, *as_list(config.protected)] if name_key(name) not in present]:
+            raise InputError(f"A report needs the target and the protected columns. Add {listing(lacking)}.")
+        unweighted = config.weight is not None and name_key(config.weight) not in present
+        notes = [f"These rows have no {config.weight!r}, so their figures are not weighted."] * unweighted
+        config = replace(config, decimal=form.decimal or config.decimal, weight=None if unweighted else config.weight)
+        outcomes = Outcomes.read(table, self.schema.classes, config, all_present=False)
+        unseen, seen_notes = self._unseen_rows(inputs, outcomes)
+        chosen = unseen & (outcomes.labels >= 0)
+        if not outcomes.groups.can_compare(chosen):
+            raise InputError("A report needs new rows, with a target, from two groups or more. Add such rows.")
+        options = RepairOptions(step=step)
+        batches = Batches.collect(Rows(inputs, outcomes).batches(chosen), options.memory, "The table")
+        result = with_holdout(self.result, options.scorer(self.model), batches, outcomes.groups.numbers, ProcessGroup())
+        assert result.holdout is not None
+        holdout = named(result.holdout, self.schema, outcomes.groups)
+        return replace(result, holdout=holdout, notes=[*result.notes, *notes, *seen_notes, *outcomes.notes])
+
+    def _unseen_rows(self, inputs: Inputs, outcomes: Outcomes) -> tuple[np.ndarray, list[str]]:
+        labels = outcomes.labels
         if self.training is None:
             note = (
                 f"Without its run's {TRAINING_ROWS_FILE}, the model cannot recognise training rows. All count as new."
             )
             return np.ones(len(labels), dtype=bool), [note]
-        # Whether the run's split, laid over these rows, gives its validation rows' sizes by group and label.
-        split_alike = len(labels) == len(self.training.splits) and np.array_equal(
-            Targets.of(groups.codes, labels, len(groups.names))[
-                (self.training.splits == VALIDATION) & (labels >= 0)
-            ].count(),
-            self.result.searched.joint.sum(axis=(2, 3)),
-        )
-        return self.training.unseen(inputs.hashes(), split_alike)
+        return self.training.unseen(inputs.hashes(), self._is_split_alike(self.training.splits, outcomes))
+
+    def _is_split_alike(self, splits: np.ndarray, outcomes: Outcomes) -> bool:
+        """Whether the run's split, laid over these rows, gives its validation rows' sizes by group and label."""
+        if len(outcomes.labels) != len(splits):
+            return False
+        task, rows = self.result.setup.task, (splits == VALIDATION) & (outcomes.labels >= 0)
+        codes = np.stack([each.codes[rows] for each in outcomes.groups.attributes.values()], axis=1)
+        labels = task.labels(task.targets(outcomes.targets[rows], len(codes))).numpy()
+        sizes = Targets.of(codes, labels, max(map(len, outcomes.groups.names)), task.classes).count(labels).rows
+        return np.array_equal(sizes.sum(axis=-1), self.result.searched.counts[0].rows.sum(axis=-1))

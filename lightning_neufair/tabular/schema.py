@@ -11,13 +11,14 @@ from lightning_neufair.tabular.features.encoding import CategoricalColumn, Encod
 from lightning_neufair.tabular.features.targets import Classes
 from lightning_neufair.tabular.features.text import name_key
 
-FORMAT, VERSION = "lightning_neufair table", 2
+FORMAT, VERSION = "lightning_neufair table", 3
 
 SCHEMA = Keys("checksum", "warnings")
 CONFIG = Keys(
     *("separator", "encoding", "sheet", "decimal", "day_first", "name", "accept_terms", "header"),
     *("target", "positive", "favorable", "protected", "cuts", "merge", "groups", "split", "person"),
     *("features", "exclude", "categorical", "use_protected", "max_dropped"),
+    *("task", "crossed", "weight"),  # Since version 3.
 )
 SOURCE = Keys("file", "url", "sha256", "archive", "archive_sha256", "adds")
 NUMERIC = Keys(
@@ -36,6 +37,10 @@ class TableSchema:
     classes: Classes
     checksum: str
     warnings: list[str]
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes.names) if self.config.task == "multiclass" else 1
 
     @property
     def sees_protected(self) -> bool:

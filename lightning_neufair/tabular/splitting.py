@@ -23,7 +23,7 @@ def random_splits(labels: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarr
 
     splits = np.full(len(labels), UNUSED, dtype=np.int8)
     rows = np.flatnonzero(labels >= 0)
-    strata = Targets.of(groups, labels, groups.max() + 1)[rows].cells
+    strata = Targets.of(groups, labels, groups.max() + 1, labels.max() + 1)[rows].cells
     if np.bincount(strata).max() < len(FOLDS):
         raise InputError(f"There are only {len(rows)} different people to split. Check dataset.person, or add rows.")
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # About cells with under five rows.

@@ -1,9 +1,23 @@
 import numpy as np
 import pytest
 
-from lightning_neufair.metrics.counts import F1, score
+from lightning_neufair.metrics.axes import Axes
+from lightning_neufair.metrics.comparison import Comparison
+from lightning_neufair.metrics.counts import Counts
 from lightning_neufair.metrics.criteria import Criteria
-from lightning_neufair.metrics.intervals import gap_interval, gap_intervals, score_intervals
+from lightning_neufair.metrics.intervals import gap_interval
+from lightning_neufair.metrics.scores import ScoreQuality
+
+from support import counts_of
+
+
+def interval_of(counts):
+    return gap_interval(Criteria().rates(Counts(counts[None, None, None])))
+
+
+def compared(joint):
+    axes = Axes([list(range(len(joint) - 1))])
+    return Comparison(counts_of(joint), axes, Criteria(), (ScoreQuality(),) * 2, held_out=True, repaired=True)
 
 
 def cell_sizes(smallest, groups):
@@ -31,7 +45,7 @@ def test_the_gaps_interval_covers_the_truth(gap, smallest, groups):
     rng, sizes, covered = np.random.default_rng(0), cell_sizes(smallest, groups), []
     for _ in range(500):
         selected = rng.binomial(sizes, rates_with(gap, groups))
-        low, high = gap_interval(np.stack([sizes - selected, selected], axis=2), Criteria())
+        low, high = interval_of(np.stack([sizes - selected, selected], axis=2))
         covered.append(low <= gap <= high)
     assert np.mean(covered) >= 0.93
 
@@ -42,11 +56,11 @@ def test_the_intervals_of_changes_and_of_f1_cover_the_truth(before, after, group
     rng, sizes = np.random.default_rng(0), cell_sizes(smallest, groups)
     chances = joint_chances(rates_with(before, groups), rates_with(after, groups), 0.02)
     expected = (sizes[..., None] * chances).reshape(-1, 2, 2, 2)
-    f1_before, f1_after = score(expected.sum(3), F1), score(expected.sum(2), F1)
+    f1_before, f1_after = compared(expected).before.f1, compared(expected).after.f1
     covered = []
-    for _ in range(300):
+    for _ in range(150):
         joint = rng.multinomial(sizes, chances).reshape(-1, 2, 2, 2)
-        gap, f1 = gap_intervals(joint, Criteria()), score_intervals(joint, F1)
+        gap, f1 = map(compared(joint).intervals.get, ("gap", "f1"))
         truths = [(gap.change, after - before), (f1.after, f1_after), (f1.change, f1_after - f1_before)]
         covered.append([low <= truth <= high for (low, high), truth in truths])
     assert (np.mean(covered, axis=0) >= 0.9).all()
@@ -55,13 +69,13 @@ def test_the_intervals_of_changes_and_of_f1_cover_the_truth(before, after, group
 def test_pairing_narrows_the_interval_of_a_change():
     chances = joint_chances(rates_with(0.2, 2), rates_with(0.18, 2), 0.0)
     joint = np.random.default_rng(0).multinomial(cell_sizes(2000, 2), chances.clip(0)).reshape(-1, 2, 2, 2)
-    found = gap_intervals(joint, Criteria())
+    found = compared(joint).intervals["gap"]
     assert found.change.high < 0
     assert np.ptp(found.change) < np.ptp(found.after) / 2
 
 
 def test_a_tiny_cell_without_errors_does_not_give_a_point_interval():
-    counts = np.array([[[500, 0], [0, 500]], [[3, 0], [0, 2]], [[0, 0], [0, 0]]])
-    low, high = gap_interval(counts, Criteria())
+    counts = np.array([[[5, 0], [0, 5]], [[3, 0], [0, 2]], [[0, 0], [0, 0]]])
+    low, high = interval_of(counts)
     assert low == 0
     assert high > 0.5

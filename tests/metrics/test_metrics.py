@@ -2,15 +2,20 @@ import fairlearn.metrics as fairlearn
 import numpy as np
 import pytest
 import torch
+from scipy.special import expit
 from sklearn import metrics as sklearn
 from sklearn.calibration import calibration_curve
 
 import lightning_neufair as nf
+from lightning_neufair.inference.tasks.binary import BinaryTask
 from lightning_neufair.metrics import noise
-from lightning_neufair.metrics.comparison import Metrics
-from lightning_neufair.metrics.counts import Targets, count
+from lightning_neufair.metrics.axes import Axes
+from lightning_neufair.metrics.counts import Counts, Targets
 from lightning_neufair.metrics.criteria import Criteria
-from lightning_neufair.metrics.scores import best_threshold, score_quality, sigmoid
+from lightning_neufair.metrics.definitions import METRICS
+from lightning_neufair.metrics.model_metrics import Metrics
+from lightning_neufair.metrics.scores import best_threshold, score_quality
+from lightning_neufair.metrics.soft_counts import SoftCounter
 
 ORACLES = {
     "equalized_odds": fairlearn.equalized_odds_difference,
@@ -25,10 +30,9 @@ def random_rows(seed, groups, rows=900):
     return (rng.random(rows) < rng.random((groups, 2))[group, labels]).astype(int), labels, group
 
 
-def figures(decided, labels, group, groups, **criteria):
-    return Metrics(
-        Targets.of(group, labels, groups).count(decided), list(range(groups)), Criteria(**{"favorable": 1} | criteria)
-    )
+def figures(decided, labels, group, groups, metric="equalized_odds", favorable=1):
+    counts = Targets.of(group, labels, groups).count(decided)
+    return Metrics(counts, Axes([list(range(groups))]), Criteria(METRICS[metric], favorable))
 
 
 @pytest.mark.parametrize("groups", range(2, 11))
@@ -53,7 +57,7 @@ def test_equal_opportunity_and_the_ratio_follow_the_favourable_label():
 
 
 def test_a_rate_over_no_rows_is_undefined_and_left_out():
-    labels, group = np.array([0, 1, 0, 0]), np.array([0, 0, 1, 1])
+    labels, group = np.repeat([0, 1, 0, 0], 20), np.repeat([0, 0, 1, 1], 20)
     found = figures(labels, labels, group, 2)
     assert found.gap == 0
     assert np.isnan([found.rates[1].tpr, found.tpr_gap]).all()
@@ -62,7 +66,7 @@ def test_a_rate_over_no_rows_is_undefined_and_left_out():
 
 def test_opposite_gaps_do_not_cancel():
     counts = np.array([[[8, 2], [4, 6]], [[6, 4], [6, 4]], [[0, 0], [0, 0]]])
-    found = Metrics(counts, [0, 1], Criteria())
+    found = Metrics(Counts(counts[None, None, None]), Axes([[0, 1]]), Criteria())
     assert (found.gap, found.tpr_gap, found.fpr_gap) == pytest.approx((0.2, 0.2, 0.2))
 
 
@@ -89,10 +93,10 @@ def test_fairness_gap_never_guesses_the_kind_of_scores():
 def test_auc_and_calibration_agree_with_scikit_learn():
     rng = np.random.default_rng(0)
     logits = rng.normal(size=2000).round(1) + 0.01
-    labels = (rng.random(2000) < sigmoid(2 * logits)).astype(int)
-    quality = score_quality(logits, labels)
+    labels = (rng.random(2000) < expit(2 * logits)).astype(int)
+    quality = score_quality(BinaryTask(), torch.tensor(logits)[:, None], Targets.of(labels, labels, 2))
     assert quality.auc == pytest.approx(sklearn.roc_auc_score(labels, logits))
-    observed, predicted = calibration_curve(labels, sigmoid(logits), n_bins=10)
+    observed, predicted = calibration_curve(labels, expit(logits), n_bins=10)
     assert np.allclose(quality.calibration_curve, np.stack([predicted, observed], axis=1))
 
 
@@ -120,7 +124,7 @@ def test_the_noise_floor_is_the_mean_gap_with_groups_shuffled_within_labels():
             shuffled[labels == label] = rng.permutation(group[labels == label])
         gaps.append(figures(decided, labels, shuffled, 3).gap)
     counts = figures(decided, labels, group, 3).counts
-    assert noise.noise_floor(counts, Criteria()) == pytest.approx(np.mean(gaps), rel=0.06)
+    assert noise.noise_floor(Criteria().rates(counts), "binary") == pytest.approx(np.mean(gaps), rel=0.06)
 
 
 def test_the_joint_test_rejects_a_fair_model_one_time_in_twenty():
@@ -128,14 +132,21 @@ def test_the_joint_test_rejects_a_fair_model_one_time_in_twenty():
     rejected = []
     for _ in range(400):
         selected = rng.binomial(sizes, [0.15, 0.7])
-        rejected.append(noise.p_value(np.stack([sizes - selected, selected], axis=2), Criteria(), 20) <= 0.05)
+        counts = Counts(np.stack([sizes - selected, selected], axis=2)[None, None, None])
+        rejected.append(noise.p_value(Criteria().rates(counts), "binary") <= 0.05)
     assert 0.02 <= np.mean(rejected) <= 0.08
 
 
-def test_soft_counts_of_whole_shares_are_the_exact_counts():
-    groups, labels, decided = torch.randint(-1, 5, (500,)), torch.randint(2, (500,)), torch.randint(2, (500,))
-    expected = np.zeros((5, 2, 2))
-    np.add.at(expected, tuple(each[groups >= 0].numpy() for each in (groups, labels, decided)), 1)
-    shares = (torch.nn.functional.one_hot(each).float() for each in (labels, decided))
-    assert (count((5, 2, 2), groups, labels, decided).numpy() == expected).all()
-    assert (count((5, 2, 2), groups, *shares).numpy() == expected).all()
+@pytest.mark.parametrize(("outputs", "classes", "rows"), [(1, 2, 500), (3, 2, 500), (1, 5, 90_000), (1, 30, 500)])
+def test_soft_counts_of_whole_shares_are_the_exact_counts(outputs, classes, rows):
+    groups, weights = torch.randint(5, (rows, 2)), torch.randint(4, (rows,)).double()
+    labels, decided = torch.randint(classes, (2, rows, outputs))
+    expected = np.zeros((outputs, 2, 5, classes, classes))
+    for output, attribute in np.ndindex(outputs, 2):
+        np.add.at(
+            expected[output, attribute], (groups[:, attribute], labels[:, output], decided[:, output]), weights.numpy()
+        )
+    shares, soft = (torch.nn.functional.one_hot(each).double() for each in (labels, decided))
+    assert (Targets(groups.numpy(), labels.numpy(), 4, classes, weights.numpy()).count(decided).sums == expected).all()
+    counter = SoftCounter(groups, 5, shares * weights[:, None, None])
+    assert (counter.table(soft[None, ..., classes == 2 :])[0].numpy() == expected).all()

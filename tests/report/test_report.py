@@ -12,7 +12,7 @@ import torch
 
 import lightning_neufair as nf
 
-from support import batches, biased_model, decisions, oracle, population, same_weights
+from support import batches, biased_model, counts_of, decisions, oracle, population, same_weights
 
 ROWS, UNSEEN = population(2000, seed=1), population(6000, seed=2)
 SEARCH = nf.GuidedAnnealing(steps=60)
@@ -137,9 +137,9 @@ def test_the_frontier_gives_held_out_figures():
 def test_a_score_that_was_not_held_is_pointed_out_when_it_falls():
     result = repair(hold="f1")
     assert "did not hold" not in str(result)
-    joint = np.zeros_like(result.holdout.joint)
+    joint = np.zeros((3, 2, 2, 2), dtype=int)
     joint[:2, 0, 0], joint[:2, 1, :, 1] = [300, 200], [150, 350]
-    assert "did not hold accuracy" in str(replace(result, holdout=replace(result.holdout, joint=joint)))
+    assert "did not hold accuracy" in str(replace(result, holdout=replace(result.holdout, counts=counts_of(joint))))
 
 
 def test_spoilt_calibration_is_pointed_out():
@@ -153,9 +153,9 @@ def test_spoilt_calibration_is_pointed_out():
 @pytest.mark.parametrize(("lost", "pointed_out"), [(20, False), (100, True)])
 def test_a_held_score_that_misses_its_floor_on_new_rows_is_pointed_out(lost, pointed_out):
     result = repair()
-    joint = np.zeros_like(result.holdout.joint)
+    joint = np.zeros((3, 2, 2, 2), dtype=int)
     joint[:2, 0, 0, 0], joint[:2, 1, 1] = 500, [lost, 500 - lost]
-    result = replace(result, holdout=replace(result.holdout, joint=joint))
+    result = replace(result, holdout=replace(result.holdout, counts=counts_of(joint)))
     kept = f"have {2 * (500 - lost) / (1000 - lost):.1%} of their original F1"
     for text in (" ".join(str(result).split()), result.to_html(), str(result.to_dict()["cautions"])):
         assert (kept in text) == pointed_out

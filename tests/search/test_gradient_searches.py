@@ -129,7 +129,7 @@ def test_groups_of_one_row_do_not_block_the_repair():
     group[logits.argmin()], group[logits.argmax()] = 2, 3
     result = nf.repair_model(model := biased_model(), [(x, y, group)])
     assert oracle(model, EVERYONE)[0] < oracle(biased_model(), EVERYONE)[0] / 2
-    assert "fewer than 20" in result.notes[0]
+    assert "too few rows (under 20)" in " ".join(result.to_dict()["cautions"])
 
 
 def test_very_many_rows_are_repaired_from_a_sample_with_the_floor_on_all():
@@ -171,7 +171,7 @@ def test_the_sample_estimates_the_loss_on_all_rows(through_hooks):
     with evaluating(model), differentiating(model):
         state = SearchState(problem, 0, None)
         original = state.loss(0)
-        estimate = float(state.objective.loss(state.estimate(state.evaluator.margins(edit)[:, None]), torch.zeros_like))
+        estimate = float(state.objective.loss(state.estimate(state.evaluator.margins(edit)[None]), torch.zeros_like))
         state.examine(edit)
     assert len(state.rows.weights) < 15_000
     assert abs(estimate - state.loss(0)) < 0.006 < abs(original - state.loss(0))

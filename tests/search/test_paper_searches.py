@@ -18,6 +18,7 @@ PAIRS = population(1000, seed=1)
 
 
 def gap_and_f1(counts):
+    counts = counts.reshape(-1, 2, 2)
     rates = counts[:-1, :, 1] / counts[:-1].sum(axis=2)
     (_, fp), (fn, tp) = counts.sum(axis=0)
     return np.ptp(rates, axis=0).max(), 2 * tp / (2 * tp + fp + fn)
@@ -55,10 +56,10 @@ def test_exhaustive_refuses_a_space_that_it_cannot_finish():
 
 def test_the_cost_is_equation_2():
     problem = problem_of(biased_model(), PAIRS, search=nf.SimulatedAnnealing())
-    original_gap, original_f1 = gap_and_f1(problem.counts)
+    original_gap, original_f1 = gap_and_f1(problem.counts.tables)
     rng, penalised = np.random.default_rng(0), set()
     for _ in range(50):
-        counts = problem.counts + rng.integers(0, 12, problem.counts.shape)
+        counts = problem.counts.tables + rng.integers(0, 12, problem.counts.tables.shape)
         gap, f1 = gap_and_f1(counts)
         penalised.add(below := f1 < 0.98 * original_f1)
         assert CostFunction(problem, 2.5, None)(counts, []) == pytest.approx(gap + 2.5 * original_gap * below)

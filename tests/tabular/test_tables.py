@@ -182,7 +182,7 @@ def test_rows_without_a_target_or_a_group_are_counted_and_form_no_group():
         approved=TABLE["approved"].mask(TABLE.index < 7), sex=TABLE["sex"].mask(TABLE.index >= 390, "N/A")
     )
     dataset = build(table)
-    assert dataset.rows.group_names == ["Female", "Male"]
+    assert dataset.groups.names[0] == ["Female", "Male"]
     assert [note.partition(": ")[2].split()[0] for note in dataset.notes] == ["7", "10"]
     assert (dataset.splits[:7] == splitting.UNUSED).all()
 
@@ -191,11 +191,11 @@ def test_bands_intersections_and_chosen_groups():
     dataset = build(
         protected=["sex", "age"], cuts=[30, 60], groups=["male & under 30", ["Female", "60 and over"]], favorable="no"
     )
-    assert dataset.rows.group_names == ["Male & under 30", "Female & 60 and over"]
+    assert dataset.groups.names[0] == ["Male & under 30", "Female & 60 and over"]
     expected = np.select(
         [(TABLE["sex"] == "Male") & (TABLE["age"] < 30), (TABLE["sex"] == "Female") & (TABLE["age"] >= 60)], [0, 1], -1
     )
-    assert (dataset.rows.groups.numpy() == expected).all()
+    assert (dataset.groups.codes == expected).all()
     assert dataset.schema.classes.favorable == 0
 
 
@@ -262,7 +262,7 @@ def test_thousands_points_are_settled_by_another_column_or_refused():
     )
     options = {"protected": "income", "cuts": [3000], "use_protected": True}
     dataset = build(table, **options)
-    assert (dataset.rows.groups.numpy() == (incomes >= 3000)).all()
+    assert (dataset.groups.codes == (incomes >= 3000)).all()
     assert dataset.schema.encoding.numeric_columns[0].high > 8000
     with pytest.raises(ValueError, match="decimal option"):
         build(table.drop(columns="hours"), **options)
@@ -272,7 +272,7 @@ def test_short_years_and_top_coded_ages():
     born = [f"{13 + row % 15}/03/{45 + row % 50}" for row in range(400)]
     table = TABLE.assign(applied=born, age=TABLE["age"].astype(str).mask(TABLE["age"] >= 65, "65+"))
     dataset = build(table, protected="age", cuts=[60])
-    assert (dataset.rows.groups.numpy() == (TABLE["age"] >= 60)).all()
+    assert (dataset.groups.codes == (TABLE["age"] >= 60)).all()
     dates = next(each for each in dataset.schema.encoding.numeric_columns if each.is_date)
     assert pd.Timestamp(dates.high, unit="D").year < 2000
 
@@ -344,8 +344,8 @@ def test_a_group_whose_code_reads_as_missing_is_pointed_out_and_can_be_named():
     table = TABLE.assign(race=np.resize(["W", "B", "NA", "W", ""], 400))
     assert "'dataset.merge={race:{its_name:[NA]}}'" in build(table, protected="race").notes[1]
     dataset = build(table, protected="race", merge={"race": {"native": ["NA"]}})
-    assert dataset.rows.group_names == ["B", "native", "W"]
-    assert (dataset.rows.groups + 1).bincount().tolist() == [80, 80, 80, 160]
+    assert dataset.groups.names[0] == ["B", "native", "W"]
+    assert np.bincount(dataset.groups.codes + 1).tolist() == [80, 80, 80, 160]
     assert len(dataset.notes) == 1
     with pytest.raises(ValueError, match="reads as a missing value"):
         build(table, protected="race", merge={"race": {"NA": ["NA"]}})

@@ -60,7 +60,7 @@ def dense_chain(evaluator: Evaluator) -> list[DenseLayer] | None:
     # Probabilities lose their precision far from the threshold, where only the sign matters.
     reach = 5 if evaluator.task.kind == "probabilities" else torch.inf
     margins, reference = (
-        each.clamp(-reach, reach) for each in (values.flatten(), evaluator.task.margins(first.outputs({}, gating)))
+        each.flatten().clamp(-reach, reach) for each in (values, evaluator.task.margins(first.outputs({}, gating)))
     )
     return chain if agree(margins, reference, first.rounding) else None
 

@@ -11,7 +11,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from lightning_neufair.forward.chunks import Replay
-from lightning_neufair.forward.counter import MaskCounter
+from lightning_neufair.forward.counter import CALL_OVERHEAD, MaskCounter
 from lightning_neufair.forward.dense import kernels
 from lightning_neufair.forward.dense.chain import DenseLayer, dense_chain
 from lightning_neufair.forward.evaluator import Evaluator
@@ -23,7 +23,7 @@ WORK_FOR_A_THREAD = 1e7  # Multiply-adds in a pass over all rows.
 
 @contextmanager
 def fastest_counter(evaluator: Evaluator) -> Iterator[MaskCounter]:
-    chain = dense_chain(evaluator)
+    chain = dense_chain(evaluator) if evaluator.targets.is_plain else None
     if chain and 8 * evaluator.rows * sum(dense.weight.shape[1] for dense in chain) <= evaluator.memory:
         with threadpool_limits(1, user_api="blas"):  # The kernels share out the rows themselves.
             yield IncrementalCounter(evaluator, chain)
@@ -92,7 +92,7 @@ class IncrementalCounter(MaskCounter):
         self.changed = tuple(_empty(rows, width) for width in widths[2:])
         self.margins, self.trial, self.activity = (_empty(rows) for _ in range(3))
         self.rows = np.empty(rows, dtype=np.uint32)
-        self.table = np.zeros((*evaluator.targets.shape, 2), dtype=np.int64)
+        self.table = np.zeros((1, *evaluator.targets.shape, 2), dtype=np.int64)
         self.table_by_cell = self.table.reshape(-1, 2)
         self.block = max(32, BLOCK_VALUES // max(widths))
         self.reset([])
@@ -140,7 +140,14 @@ class IncrementalCounter(MaskCounter):
         counts = np.empty((len(subsets), *self.table_by_cell.shape), dtype=np.int64)
         first = len(self.places) - len(self.shares)
         kernels.count_subsets(self.margins, self.shares, subsets - first, self.edges, counts)
-        return np.moveaxis(counts.reshape(-1, *self.table.shape), 0, -1)
+        return counts.reshape(-1, *self.table.shape)
+
+    def affordable_flips(self, wanted: int) -> int:
+        return wanted
+
+    @property
+    def work_per_mask(self) -> float:
+        return self.evaluator.rows * self.evaluator.layout.cost.multiply_adds + CALL_OVERHEAD
 
     @property
     def work_per_subset(self) -> float:

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-
 from lightning_neufair.metrics import noise
+from lightning_neufair.metrics.counts import Counts
 from lightning_neufair.metrics.criteria import Criteria
+from lightning_neufair.metrics.rates import FEWEST_ROWS, widest
 from lightning_neufair.search.base import DEFAULT_FLOOR, DEFAULT_PENALTY, Search
 
-FEWEST_ROWS = 20  # A rate over fewer rows is mostly noise, and is not chased.
 SIGNIFICANCE = 0.05
 
 
@@ -27,28 +26,26 @@ class GradientSearch(Search):
 
     uses_extra_data: ClassVar[bool] = True
     keeps_operating_point: ClassVar[bool] = True
-    fewest_rows: ClassVar[int] = FEWEST_ROWS
     p: float = DEFAULT_PENALTY
     t: float = DEFAULT_FLOOR
     steps: int | None = None
     time_limit: float | None = None
     guard: bool = True
 
-    def reason_to_stop(self, counts: np.ndarray, criteria: Criteria) -> str | None:
+    def reason_to_stop(self, counts: Counts, criteria: Criteria) -> str | None:
         return super().reason_to_stop(counts, criteria) or (_nothing_to_go_by(counts, criteria) if self.guard else None)
 
 
-def _nothing_to_go_by(counts: np.ndarray, criteria: Criteria) -> str | None:
-    chance = noise.p_value(counts, criteria, FEWEST_ROWS)
+def _nothing_to_go_by(counts: Counts, criteria: Criteria) -> str | None:
+    rates = criteria.rates(counts)
+    chance = noise.p_value(rates, criteria.task)
     if chance <= SIGNIFICANCE:
         return None
-    gap = criteria.gap(counts)
-    seen = f"its gap of {100 * gap:.1f} points on {counts.sum():,} searched rows"
-    tested = ((criteria.selected_and_totals(counts)[1] >= FEWEST_ROWS).sum(axis=1) > 1).any()
-    if not tested or criteria.gap(criteria.without_small_cells(counts, FEWEST_ROWS)) < gap:
+    seen = f"its gap of {100 * rates.gap:.1f} points on {counts.size:,} searched rows"
+    if not rates.enough_rows.any() or widest(rates.values) > rates.gap:
         return (
-            f"{seen} rests on a rate over fewer than {FEWEST_ROWS} rows, too few to search by, and no other rate "
-            "differs by more than sampling noise. The gap may be real: add rows of the small group, or join groups"
+            f"some rates rest on fewer than {FEWEST_ROWS} rows, too few to search by, and no other rate differs by "
+            "more than sampling noise. A gap may be real there: add rows of the small group, or join groups"
         )
     return (
         f"{seen} is within sampling noise (p = {chance:.2f}), so a repair would fit that noise. "

@@ -61,29 +61,28 @@ def descend(
     `project` is called after each step, with the share of the steps done. Without `answers`, the edits are only
     the start of another search: none is recorded, and the rate does not fall.
     """
-    output, ranks = state.problem.output, state.evaluator.ranks
-    correction = torch.zeros(2, dtype=torch.float32, device=state.evaluator.device)
-    free = correction.new_tensor([output.can_scale, output.can_shift])
+    output, ranks, task = state.problem.output, state.evaluator.ranks, state.evaluator.task
+    free = state.spread.new_tensor([output.can_scale] * task.gains + [output.can_shift] * task.width)
+    correction = torch.zeros_like(free)
     point, rates = [*parameters, correction], [*rates, CORRECTION_RATE]
     # torch.optim would take a second to import its compiler.
     means, squares = ([torch.zeros_like(each) for each in point] for _ in range(2))
 
     def edit_at(point: Sequence[Tensor]) -> Edit:
-        log_gain, shift = point[-1] * free
+        log_gain, shift = (point[-1] * free).split([task.gains, task.width])
         return edit_of(point[:-1])._replace(gain=log_gain.exp(), shift=shift * state.spread)
 
     lagrangian = _AugmentedLagrangian(SOFTNESS * state.stiffness)
 
     def examine() -> Edit:
         edit = edit_at([each.clone() for each in point])
-        edit = edit._replace(gain=float(edit.gain), shift=float(edit.shift))
         state.examine(edit, allowed=answers)
         return edit
 
     for step in state.result.counting(steps, "Searching", share=1 if answers else 0.5):
         with torch.enable_grad():
             leaves = [each.detach().requires_grad_() for each in point]
-            sums = state.estimate(state.evaluator.margins(edit_at(leaves))[:, None])
+            sums = state.estimate(state.evaluator.margins(edit_at(leaves))[None])
             loss = state.objective.loss(sums, lagrangian)
             slopes = [ranks.sum(each).nan_to_num(0, 0, 0) for each in gradient(loss.sum(), leaves)]
         if not step and not any(each.any() for each in slopes[:-1]):

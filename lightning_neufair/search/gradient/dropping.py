@@ -16,7 +16,8 @@ from lightning_neufair.search.gradient.base import GradientSearch
 from lightning_neufair.search.gradient.descent import DEFAULT_STEPS, descend, unit_rates
 from lightning_neufair.search.gradient.proposals import QuadraticModel
 from lightning_neufair.search.gradient.state import SearchState
-from lightning_neufair.search.objective import finite, quadratic_penalty
+from lightning_neufair.search.objective import quadratic_penalty
+from lightning_neufair.search.rows import finite
 from lightning_neufair.search.temperature import fitted_gains
 
 FEWEST_STEPS_TO_RELAX = 80
@@ -28,6 +29,7 @@ MASKS_PER_ROUND = 12
 # As shares of the margins' spread: how far from the threshold a row is near it, and the step between shifts.
 REACH, SHIFT_STEP = 0.4, 0.08
 SHIFTS = np.linspace(-1.5, 1.5, 25)  # In steps.
+MOST_VALUES = 2**22  # In the margins, or the tables, of the masks that are scored together.
 LEAST_FALL = 1e-4
 TEMPERATURE = 0.002  # The rise in the loss that the first round accepts.
 
@@ -58,7 +60,7 @@ class GuidedAnnealing(GradientSearch):
             _anneal(state, start, allowed, steps - state.result.steps - round(RESERVE * steps))
         if not state.result.candidates:
             # A penalty lets a large gap pull the search just past a bound, where no mask is an answer.
-            state.objective.tighten(state.statistics)
+            state.objective.floors.tighten(state.statistics, state.objective.original)
         # Going on from the best answer, or else from the original model, is slower but stays within the constraints.
         _anneal(state, [original, *state.result.candidates][-1], allowed, steps - state.result.steps, hot=False)
         return state.result
@@ -106,7 +108,7 @@ def _anneal(state: SearchState, current: Edit, allowed: range, steps: int, hot: 
         if not (masks := list(islice(queue, min(MASKS_PER_ROUND, last_step - result.steps)))):
             return
         result.steps += len(masks)
-        edits, losses = _evaluate(state, model.margins, np.stack([model.origin, *masks]), stiffness)
+        edits, losses = _evaluate(state, model, np.stack([model.origin, *masks]), stiffness)
         stay = state.loss(stiffness) if _dropped(current) in allowed else math.inf
         best = 1 + int(losses[1:].argmin())
         if losses[best] >= stay + TEMPERATURE * heat:
@@ -117,29 +119,42 @@ def _anneal(state: SearchState, current: Edit, allowed: range, steps: int, hot: 
         state.examine(current, allowed=0 < _dropped(current) in allowed)
 
 
-def _evaluate(state: SearchState, current: Tensor, masks: np.ndarray, stiffness: float) -> tuple[list[Edit], Tensor]:
+def _evaluate(
+    state: SearchState, model: QuadraticModel, masks: np.ndarray, stiffness: float
+) -> tuple[list[Edit], Tensor]:
     """Run each mask on the sample. Return it with its best gain and shift, and its loss there."""
-    output, ranks, scales = state.problem.output, state.evaluator.ranks, torch.from_numpy(masks)
-    margins = finite(torch.stack([state.evaluator.margins(Edit(each)) for each in scales], dim=1))
+    task, table = state.evaluator.task, state.statistics["actual"]
+    values = max(3 * state.evaluator.rows * max(task.width, task.outputs), len(SHIFTS) * table.numel())
+    blocks = torch.from_numpy(masks).split(max(1, MOST_VALUES // values))
+    found = [each for scales in blocks for each in _corrected(state, model, scales, stiffness)]
+    return [edit for edit, _ in found], torch.tensor([loss for _, loss in found])
+
+
+def _corrected(
+    state: SearchState, model: QuadraticModel, scales: Tensor, stiffness: float
+) -> Iterator[tuple[Edit, float]]:
+    output, ranks, rows, current = state.problem.output, state.evaluator.ranks, state.rows, model.margins
+    margins = finite(torch.stack([state.evaluator.margins(Edit(each)) for each in scales]))
+
     # Dropping units shrinks and moves the margins. First match the current ones, near the threshold.
-    weights = state.rows.weights / (1 + (current / (REACH * state.spread)) ** 4)
-    weights /= ranks.sum(weights.sum())
-    gains = torch.ones_like(margins[0])
+    distances = state.evaluator.task.boundary_distances(current) / (REACH * state.spread)
+    weights = rows.weights[:, None] / (1 + distances**4)
+    weights /= ranks.sum(weights.sum(dim=0))
+    gains = (rows.spread(current) / rows.spread(margins)) ** output.can_scale
+    shifts = ranks.sum((weights * (current / gains - margins)).sum(dim=1, keepdim=True)) * output.can_shift
     if output.can_scale:
-        gains = state.objective.spread(state.rows, current) / state.objective.spread(state.rows, margins)
-    shifts = ranks.sum(weights @ (current[:, None] / gains - margins)) * output.can_shift
-    if output.can_scale:
-        gains = gains * fitted_gains(
-            state.problem, gains * (margins + shifts), state.rows.margins, state.rows.weights, 1
-        )
+        gains = gains * fitted_gains(state.problem, gains * (margins + shifts), rows.margins, rows.weights, 1)
+
     # The statistics are smooth in the shift, so a parabola through three shifts gives them for many.
-    step, places = SHIFT_STEP * state.spread * output.can_shift, margins.new_tensor(SHIFTS)
-    through = torch.stack([places * (places - 1) / 2, 1 - places**2, places * (places + 1) / 2])
-    corrected = (gains * (margins + shifts))[:, :, None] + step * margins.new_tensor([-1, 0, 1])
-    sums = state.estimate(corrected.flatten(1))
-    sums = {name: (values.unflatten(-1, (-1, 3)) @ through).flatten(-2) for name, values in sums.items()}
-    losses, best = (
-        state.objective.loss(sums, quadratic_penalty(stiffness)).nan_to_num(math.inf).view(len(masks), -1).min(dim=1)
-    )
-    terms = zip(scales, gains.tolist(), (shifts + step * places[best] / gains).tolist(), strict=True)
-    return [Edit(each, gain=gain, shift=shift) for each, gain, shift in terms], losses.cpu()
+    step, places = SHIFT_STEP * state.spread * model.shift_direction * output.can_shift, margins.new_tensor(SHIFTS)
+    through = torch.stack([places * (places - 1) / 2, 1 - places**2, places * (places + 1) / 2], dim=1)
+    corrected = (gains * (margins + shifts))[:, None] + step * margins.new_tensor([-1, 0, 1])[:, None, None]
+    sums = {
+        name: (through @ values.reshape(len(scales), 3, -1)).view(-1, *values.shape[1:])
+        for name, values in state.estimate(corrected.flatten(0, 1)).items()
+    }
+    losses = state.objective.loss(sums, quadratic_penalty(stiffness)).nan_to_num(math.inf)
+    losses, best = losses.view(len(scales), -1).min(dim=1)
+    shifts = shifts + step * places[best, None, None] / gains
+    for each, gain, shift, loss in zip(scales, gains[:, 0], shifts[:, 0], losses.tolist(), strict=True):
+        yield Edit(each, gain=gain, shift=shift), loss

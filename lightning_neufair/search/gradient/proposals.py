@@ -10,10 +10,12 @@ from torch import Tensor
 from lightning_neufair.forward.masked import NotDifferentiable, gradient
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.gradient.state import SearchState
-from lightning_neufair.search.objective import finite, quadratic_penalty
+from lightning_neufair.search.objective import quadratic_penalty
+from lightning_neufair.search.rows import finite
 
 MOST_UNITS = 512  # In the model; the most promising are taken.
 MOST_RESIDUALS = 16  # Whose curvature is in the model; the heaviest are taken.
+MOST_CONTRASTS = 3  # Of each row's margins; those nearest to changing a decision are taken.
 PAIRED_UNITS = 64  # The best single flips, each of which is also tried with every other unit.
 MOVES = 32  # On one descent of the model.
 DAMPINGS = (0.1, 0.5)  # Each gives a descent that prefers the flips which are small, and so well predicted.
@@ -24,17 +26,23 @@ class QuadraticModel:
     """The Gauss-Newton model of the loss around one mask, with the output's gain and shift at their best for each."""
 
     def __init__(self, state: SearchState, edit: Edit, stiffness: float) -> None:
-        ranks, output = state.evaluator.ranks, state.problem.output
-        margins, jacobian = state.evaluator.jacobian(edit.scales, state.evaluator.task.margins)
+        ranks, output, task = state.evaluator.ranks, state.problem.output, state.evaluator.task
+        self.origin, self.margins = edit.scales.numpy(), finite(state.evaluator.margins(edit))
+        picked, directions = task.contrasts(self.margins, MOST_CONTRASTS)
+        chunks = iter(directions.split([chunk.rows for chunk in state.evaluator.chunks]))
+        jacobian = state.evaluator.jacobian(
+            edit.scales, lambda outputs: (next(chunks) * (edit.gain * task.margins(outputs))[:, None]).sum(dim=-1)
+        )
         if not any(ranks.gather(bool(jacobian.any()))):
             raise NotDifferentiable
-        self.origin = edit.scales.numpy()
-        self.margins = edit.gain * (finite(margins) + edit.shift)
-        jacobian.nan_to_num_(0, 0, 0).mul_(edit.gain)
+        jacobian = jacobian.nan_to_num_(0, 0, 0).flatten(0, 1)
+
         by_residual, by_row = state.objective.curvatures(state.statistics, state.rows, self.margins, stiffness)
         heaviest = by_residual.topk(min(MOST_RESIDUALS, int((by_residual > 0).sum()))).indices
         by_margin = _gradients(state, self.margins, heaviest, stiffness)
-        by_margin[:-1] *= by_residual[heaviest, None].sqrt()
+        by_margin[:-1] *= by_residual[heaviest, None, None].sqrt()
+        by_margin, by_row = by_margin.gather(2, picked.expand(len(by_margin), -1, -1)), by_row.gather(1, picked)
+        by_margin, by_row = by_margin.flatten(1), by_row.flatten()
 
         self.units = np.arange(len(self.origin))
         if len(self.units) > MOST_UNITS:
@@ -43,16 +51,21 @@ class QuadraticModel:
             promise = slopes[-1].abs() / (curvature.sqrt() + 1e-12)
             chosen = promise.topk(MOST_UNITS).indices.sort().values
             self.units, jacobian = chosen.numpy(force=True), jacobian[:, chosen]
-        correction = torch.stack([self.margins * output.can_scale, torch.full_like(margins, output.can_shift)], dim=1)
+
+        by_gain = (directions * self.margins[:, None]).unflatten(2, (task.gains, -1)).sum(dim=-1)
+        correction = torch.cat([by_gain * output.can_scale, directions * output.can_shift], dim=2).flatten(0, 1)
         jacobian = torch.cat([jacobian, correction], dim=1)
         slopes = ranks.sum(by_margin @ jacobian)
         hessian = ranks.sum((jacobian * by_row[:, None]).T @ jacobian) + slopes[:-1].T @ slopes[:-1]
-        # With the gradient as a last row and column, one Schur complement takes the correction out of both.
-        both = torch.cat([hessian, slopes[-1:]]).cpu().double()
-        others = [*range(len(self.units)), -1]
-        correction = -torch.linalg.pinv(both[-3:-1, -2:], hermitian=True) @ both[others, -2:].T
-        reduced = (both[others, :-2] + correction.T @ both[-3:-1, :-2]).float().numpy()
+        # With the gradient as a last row, one Schur complement takes the correction out of it and of the Hessian.
+        both, units = torch.cat([hessian, slopes[-1:]]).cpu().double(), len(self.units)
+        others = [*range(units), -1]
+        correction = -torch.linalg.pinv(both[units:-1, units:], rtol=1e-6, hermitian=True) @ both[others, units:].T
+        reduced = (both[others, :units] + correction.T @ both[units:-1, :units]).float().numpy()
         self.hessian, self.gradient = reduced[:-1], reduced[-1]
+        # Of several margins, those that the loss wants to shift.
+        wanted = correction[-task.width :, -1] + 1e-30
+        self.shift_direction = (wanted / wanted.abs().max()).to(self.margins)
 
     def proposals(self, allowed: range) -> Iterator[np.ndarray]:
         """Masks that the model expects to be good, from bold to cautious."""
@@ -105,12 +118,10 @@ class QuadraticModel:
 def _gradients(state: SearchState, margins: Tensor, residuals: Tensor, stiffness: float) -> Tensor:
     """The gradients of these residuals, and last of the loss, by each row's margin.
 
-    Each takes a candidate's column to itself, so that one backward pass gives them all.
+    Each takes a candidate to itself, so that one backward pass gives them all.
     """
     with torch.enable_grad():
-        columns = margins[:, None].repeat(1, len(residuals) + 1).requires_grad_()
-        sums = state.estimate(columns)
-        chosen = torch.cat(state.objective.residuals(sums))[residuals].diagonal().sum()
-        return gradient(chosen + state.objective.loss(sums, quadratic_penalty(stiffness))[-1], [columns])[
-            0
-        ].T.contiguous()
+        copies = margins.repeat(len(residuals) + 1, 1, 1).requires_grad_()
+        sums = state.estimate(copies)
+        chosen = torch.cat(state.objective.residuals(sums), dim=1)[:, residuals].diagonal().sum()
+        return gradient(chosen + state.objective.loss(sums, quadratic_penalty(stiffness))[-1], [copies])[0]

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.base import Problem, SearchResult
-from lightning_neufair.search.objective import Objective, Statistics, quadratic_penalty
+from lightning_neufair.search.floors import Statistics
+from lightning_neufair.search.objective import Objective, quadratic_penalty
 
 # The sample holds about this many multiply-adds, within these numbers of rows.
 SAMPLE_WORK = 2e8
@@ -26,20 +27,20 @@ class SearchState:
         self.evaluator, self.rows = problem.evaluator, objective.rows
         self._kept: Tensor | slice = slice(None)
         wanted = min(max(SAMPLE_WORK / self.evaluator.layout.cost.multiply_adds, SAMPLE_ROWS[0]), SAMPLE_ROWS[1])
-        if objective.size > 1.25 * wanted:
+        if self.rows.size > 1.25 * wanted:
             chances = _chances(objective.importance(), wanted / self.evaluator.ranks.size)
-            by_margin = self.rows.margins.argsort(stable=True)
+            by_margin = self.rows.margins[:, 0].argsort(stable=True)
             order = by_margin[
                 torch.from_numpy(self.evaluator.targets.cells).to(by_margin.device)[by_margin].argsort(stable=True)
             ]
             self.evaluator, self._kept, weights = self.evaluator.sample(chances, order)
             self.rows = self.rows.take(self._kept, weights)
-        self.spread = float(objective.spread(objective.rows, objective.rows.margins))
+        self.spread = objective.rows.spread(objective.rows.margins)[0]
         self._best_loss = math.inf
         self._move_to(objective.rows.margins, objective.original)
 
     def estimate(self, margins: Tensor) -> Statistics:
-        """The statistics of all rows, from the sample's margins [row, candidate]."""
+        """The statistics of all rows, from the sample's margins [candidate, row, width]."""
         sampled = self.objective.statistics(self.rows, margins)
         return {name: values + self._offsets[name] for name, values in sampled.items()}
 
@@ -49,17 +50,17 @@ class SearchState:
         margins = everyone.margins(edit)
         self._move_to(margins, self.objective.exact_statistics(margins))
         if allowed and (loss := self.loss(self.stiffness)) < self._best_loss:
-            counts = everyone.ranks.sum_counts(everyone.local_counts(margins))
-            if self.problem.is_improved_by(counts) and self.problem.keeps_scores(margins.numpy(force=True)):
+            counts = everyone.counts(margins)
+            if self.problem.is_improved_by(counts) and self.problem.keeps_scores(margins):
                 self._best_loss = loss
-                self.result.add(edit, float(self.problem.criteria.gap(counts)))
+                self.result.add(edit, self.problem.gap_of(counts))
 
     def loss(self, stiffness: float) -> float:
         """Of the edit that was last examined."""
         return float(self.objective.loss(self.statistics, quadratic_penalty(stiffness)))
 
     def _move_to(self, margins: Tensor, exact: Statistics) -> None:
-        sampled = self.objective.statistics(self.rows, margins[self._kept, None])
+        sampled = self.objective.statistics(self.rows, margins[None, self._kept])
         self._offsets = {name: exact[name] - sampled[name] for name in exact}
         self.statistics = exact
 

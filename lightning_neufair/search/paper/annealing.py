@@ -25,7 +25,8 @@ class RandomWalk(BoundedSearch):
         t: The share of the original F1 that a mask must keep.
         min_dropped: The fewest units to drop.
         max_dropped: The most; 40% of the units if None.
-        steps: Flips to propose; if None, 100,000, or as many as `time_limit` allows where that is set.
+        steps: Flips to propose; if None, 100,000, or fewer where each is a forward pass, or as many
+            as `time_limit` allows where that is set.
         time_limit: Seconds after which to stop. The mask then depends on the machine's speed.
     """
 
@@ -49,7 +50,9 @@ class RandomWalk(BoundedSearch):
         return cost_function.result
 
     def _anneal(self, walk: "Walk", result: SearchResult) -> None:
-        steps = DEFAULT_STEPS if self.steps is None and self.time_limit is None else self.steps
+        steps = self.steps
+        if steps is None and self.time_limit is None:
+            steps = min(result.problem.evaluator.ranks.gather(walk.counter.affordable_flips(DEFAULT_STEPS)))
         initial_temperature = self.initial_temperature(walk)
         for step in result.counting(steps, "Searching"):
             result.steps += 1

@@ -1,37 +1,15 @@
-"""The paper's cost (equation 2), compiled from the same definitions that the reports use."""
+"""The paper's cost (equation 2)."""
 
 import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from numba.extending import register_jitable
 
 from lightning_neufair.masking.edit import Edit
-from lightning_neufair.metrics import counts as table
-from lightning_neufair.metrics.criteria import SCORES
+from lightning_neufair.metrics.constraints import satisfied
+from lightning_neufair.metrics.counts import Counts
 from lightning_neufair.search.base import TARGET_MARGIN, Problem, SearchResult
-from lightning_neufair.support.compiling import compiled
-
-for definition in (table.selected_and_total, table.rate, table.gap, table.score):
-    register_jitable(error_model="numpy", _nrt=False)(definition)
-
-
-@compiled()
-def _gap_and_feasibility(counts: np.ndarray, strata: np.ndarray, limits: np.ndarray) -> tuple[float, bool]:
-    """`limits` has a row (kind of score, low, high) for each constraint."""
-    feasible = True
-    for index in range(len(limits)):
-        feasible &= limits[index, 1] <= table.score(counts, int(limits[index, 0])) <= limits[index, 2]
-    return table.gap(counts, strata), feasible
-
-
-@compiled()
-def _feasible_gaps(stack: np.ndarray, strata: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    gaps = np.empty(len(stack))
-    for index in range(len(stack)):
-        gap, feasible = _gap_and_feasibility(stack[index], strata, limits)
-        gaps[index] = gap if feasible else math.inf
-    return gaps
+from lightning_neufair.search.paper.plain_cost import feasible_gaps, gap_and_feasibility, plain_terms
 
 
 class CostFunction:
@@ -45,39 +23,47 @@ class CostFunction:
         self.penalty = p * problem.gap
         self._problem = problem
         self._sum_over_ranks = problem.evaluator.ranks.sum_counts
-        self._strata = np.array(problem.criteria.strata)
-        self._limits = np.array([(SCORES[each.score], each.low, each.high) for each in problem.constraints])
-        widest_error = math.sqrt(np.nansum(-np.sort(-problem.rate_variances)[:, :2], axis=1).max())
+        self._plain = plain_terms(problem)
+        widest_error = math.sqrt(np.nansum(-np.sort(-problem.rate_variances)[..., :2], axis=-1).max())
         self._aim = -1.0 if problem.target_gap is None else problem.target_gap - TARGET_MARGIN * widest_error
         self._best_gap, self._best_change = problem.gap, 0
 
     def __call__(self, local_counts: np.ndarray, dropped: Iterable[int]) -> float:
         """Return gap + p * original gap * [a constraint is violated]."""
         counts = self._sum_over_ranks(local_counts)
-        gap, feasible = _gap_and_feasibility(counts, self._strata, self._limits)
+        gap, feasible = gap_and_feasibility(counts, *self._plain) if self._plain else self._of_any_table(counts)
         if feasible and (gap < self._best_gap or gap <= self._aim or self._problem.constrains_scores):
             feasible = self._consider(gap, counts, dropped)
         return gap if feasible else gap + self.penalty
 
     def contenders(self, local_stack: np.ndarray) -> Iterator[int]:
-        """The positions, on the last axis, of the tables that could still be the best when their turn comes."""
-        stack = self._sum_over_ranks(np.ascontiguousarray(np.moveaxis(local_stack, -1, 0)))
-        gaps = _feasible_gaps(stack, self._strata, self._limits)
+        """The positions of the tables that could still be the best when their turn comes."""
+        stack = self._sum_over_ranks(local_stack)
+        if self._plain:
+            gaps = feasible_gaps(stack, *self._plain)
+        else:
+            gaps = np.array([gap if feasible else math.inf for gap, feasible in map(self._of_any_table, stack)])
         hopeful = np.flatnonzero((gaps < self._best_gap) | (gaps <= self._aim))
         for index in hopeful[gaps[hopeful].argsort(kind="stable")]:
             if gaps[index] < self._best_gap or gaps[index] <= self._aim:
                 yield int(index)
 
+    def _of_any_table(self, tables: np.ndarray) -> tuple[float, bool]:
+        gap = self._problem.gap_of(counts := Counts(tables))
+        if math.isinf(gap):
+            return self._problem.gap, False
+        return gap, bool(satisfied(self._problem.constraints, counts.sums))
+
     def _consider(self, gap: float, counts: np.ndarray, dropped: Iterable[int]) -> bool:
         """Check the constraints on the scores, and record the mask if it is the best. Return whether they hold."""
         problem, gap_to_rank = self._problem, max(gap, self._aim)
-        change = int(np.abs(counts - problem.counts).sum()) if gap <= self._aim else 0
+        change = int(np.abs(counts[0] - problem.counts.rows).sum()) if gap <= self._aim else 0
         is_best = (gap_to_rank, change) < (self._best_gap, self._best_change)
         if not (is_best or problem.constrains_scores):
             return True
         edit = Edit(problem.evaluator.unmasked())
         edit.scales[list(dropped)] = 0
-        if problem.constrains_scores and not problem.keeps_scores(problem.evaluator.margins(edit).numpy(force=True)):
+        if problem.constrains_scores and not problem.keeps_scores(problem.evaluator.margins(edit)):
             return False
         if is_best:
             self._best_gap, self._best_change = gap_to_rank, change

@@ -62,7 +62,7 @@ class Exhaustive(BoundedSearch):
                     stack = counter.counts_without(subsets)
                     cost_function.result.steps += len(subsets)
                     for index in cost_function.contenders(stack):
-                        cost_function(np.ascontiguousarray(stack[..., index]), (*head, *subsets[index]))
+                        cost_function(stack[index], (*head, *subsets[index]))
         return cost_function.result
 
     def _refuse_if_too_large(self, masks: int, seconds: float, units: int, allowed: range) -> None:

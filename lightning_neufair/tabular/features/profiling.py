@@ -116,8 +116,8 @@ class Profile:
         return category
 
     def _check_for_leak(self, name: str, bins: np.ndarray, labels: np.ndarray) -> None:
-        shares = [np.bincount(bins[labels == label] + 1, minlength=bins.max() + 2) for label in (0, 1)]
-        accuracy = np.max([share / max(share.sum(), 1) for share in shares], axis=0).sum() / 2
+        shares = [np.bincount(bins[labels == label] + 1, minlength=bins.max() + 2) for label in np.unique(labels)]
+        accuracy = np.max([share / max(share.sum(), 1) for share in shares], axis=0).sum() / max(len(shares), 2)
         if accuracy >= LEAK_ACCURACY:
             self.warnings.append(
                 f"Column {name!r} alone predicts the target with {accuracy:.1%} balanced accuracy, so it may leak the "

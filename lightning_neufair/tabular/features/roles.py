@@ -24,7 +24,7 @@ class Roles:
             raise InputError(
                 f"{config.target!r} cannot be both the target and protected. Choose two different columns."
             )
-        given = {name: option for option in ("person", "split", "target") for name in named(option)}
+        given = {name: option for option in ("person", "split", "weight", "target") for name in named(option)}
         unlisted = [] if config.features is None else table.columns.difference(named("features"))
         self.left_out = dict.fromkeys([*unlisted, *named("exclude")], "left out as asked")  # With the reasons.
 

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from sklearn.linear_model import LogisticRegression
 
+from lightning_neufair.inference.tasks.base import Task
 from lightning_neufair.support.errors import InputError
 from lightning_neufair.tabular.rows import Batch
 from lightning_neufair.tabular.training.perceptron import Perceptron
@@ -17,14 +17,16 @@ THRESHOLDS = 0.001, 0.999
 
 @torch.no_grad()
 def calibrate(model: Perceptron, validation: Sequence[Batch]) -> float:
-    """Fold Platt's scaling into the output layer. Return the threshold that gives the decisions of before."""
-    logits, labels = map(torch.cat, zip(*((model(inputs), labels) for inputs, labels, _ in validation), strict=True))
+    """Fold Platt's scaling into a binary model. Return the threshold that gives the decisions of before."""
+    scored = ((model(inputs), labels, *weights) for inputs, labels, _, *weights in validation)
+    logits, labels, *weights = map(torch.cat, zip(*scored, strict=True))
     if not logits.isfinite().all():
         raise InputError("Training diverged, and the scores are not numbers. Lower optimizer.lr.")
-    fitted = LogisticRegression(C=10).fit(logits.double().numpy()[:, None], labels.numpy())
+    if logits.ndim > 1 or labels.is_floating_point():
+        return Task.threshold
+    shares = (weights[0] / weights[0].mean()).numpy() if weights else None
+    fitted = LogisticRegression(C=10).fit(logits.double().numpy()[:, None], labels.numpy(), shares)
     gain, at_zero = max(float(fitted.coef_[0, 0]), LEAST_GAIN), float(fitted.predict_proba([[0]])[0, 1])
     threshold = min(max(round(at_zero, 3), THRESHOLDS[0]), THRESHOLDS[1])
-    output: Any = model.network[-1]
-    output.weight *= gain
-    output.bias.mul_(gain).add_(math.log(threshold / (1 - threshold)))
+    model.rescale_output(gain, math.log(threshold / (1 - threshold)))
     return threshold

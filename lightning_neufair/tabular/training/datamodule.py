@@ -28,7 +28,7 @@ class _Part(TorchDataset[Batch]):
 
 
 class TableDataModule(LightningDataModule):
-    """Batches are (inputs, labels, groups). Group -1 counts toward F1 only."""
+    """Batches are (inputs, targets, groups), with any weights. Group -1 counts toward the scores only."""
 
     def __init__(self, dataset: Dataset, batch_size: int, even_sampling: bool = False) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class TableDataModule(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Batch]:
         split, sampler = _Part(self.dataset, TRAIN), None
         if self.even_sampling:
-            labels = split.rows.labels[split.indices]
+            labels = torch.from_numpy(split.rows.outcomes.labels[split.indices])
             sampler = WeightedRandomSampler((1 / labels.bincount())[labels].tolist(), len(split))
         return DataLoader(split, self.batch_size, shuffle=sampler is None, sampler=sampler, collate_fn=tuple)
 

@@ -38,7 +38,8 @@ class _EpochBar(Callback):
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.bar.set_postfix(val_f1=float(trainer.callback_metrics.get("val_f1", torch.nan)), refresh=False)
+        name = str(pl_module.score_name)
+        self.bar.set_postfix({name: float(trainer.callback_metrics.get(name, torch.nan))}, refresh=False)
         self.bar.update()
 
     @override
@@ -56,11 +57,20 @@ def fit(
     path: Path,
 ) -> Trained | None:
     """Train, writing the best epoch to `path`. Only the first rank gets the result."""
-    labels = dataset.rows.labels[dataset.splits == TRAIN]
-    negatives, positives = labels.bincount().tolist()
+    labels, task = dataset.rows.outcomes.targets[dataset.splits == TRAIN], dataset.schema.config.task
+    outputs, scale, balance = dataset.schema.outputs, None, 1.0
+    if task == "binary":
+        balance = float((labels == 0).sum() / labels.sum()) ** optimization.balance
+    elif task == "regression":
+        scale = [float(labels.mean()), float(labels.std())]
     if regularizer is not None:
-        groups = list(range(len(dataset.rows.group_names)))
-        regularizer = regularizer | {"groups": groups, "favorable": dataset.schema.classes.favorable}
+        if None not in dataset.groups.numbers:
+            raise InputError("regularizer=moments takes one set of groups. Leave out dataset.crossed=false.")
+        regularizer = regularizer | {
+            "groups": dataset.groups.numbers[None],
+            "favorable": dataset.schema.classes.favorable,
+        }
+        regularizer |= {"task": task, "num_classes": outputs if task == "multiclass" else None}
     torch.manual_seed(seed)
     classifier = Classifier(
         inputs=dataset.schema.encoding.width,
@@ -70,7 +80,9 @@ def fit(
         lr=optimization.lr,
         weight_decay=optimization.weight_decay,
         decay=optimization.decay,
-        positive_weight=(negatives / positives) ** optimization.balance,
+        positive_weight=balance,
+        outputs=outputs,
+        target_scale=scale,
         regularizer=regularizer,
     )
     saver = ModelCheckpoint(path.parent, path.stem, monitor="val_selection", mode="max", enable_version_counter=False)
@@ -96,14 +108,16 @@ def fit(
         )
 
     checkpoint = read_checkpoint(saver.best_model_path)
-    model = restore(checkpoint)
+    model, name = restore(checkpoint), "R²" if scale else "F1"
+    if scale:
+        model.rescale_output(gain=scale[1], shift=scale[0])
     score = next(state["best_model_score"] for state in checkpoint["callbacks"].values() if "best_model_score" in state)
     selection = f"Kept epoch {checkpoint['epoch'] + 1} of {options['max_epochs']}: "
     if model.regularizer is None or model.regularizer.weights is not None:
-        return Trained(model, checkpoint, f"{selection}the best validation F1, {score:.3f}.")
+        return Trained(model, checkpoint, f"{selection}the best validation {name}, {score:.3f}.")
     tolerance = f"the tolerance of {model.regularizer.tolerance:g}"
     if score >= 0:
-        selection += f"the best validation F1, {score:.3f}, among epochs whose training moments met {tolerance}."
+        selection += f"the best validation {name}, {score:.3f}, among epochs whose training moments met {tolerance}."
     else:
         selection += f"no epoch's training moments met {tolerance}, and this one came nearest, at {-score:.3f}."
     return Trained(model, checkpoint, selection)

@@ -12,25 +12,37 @@ from lightning_neufair.regularizer import MomentRegularizer
 
 
 class Perceptron(nn.Module):
-    """Linear layers with ReLU and dropout, giving one logit a row. A regulariser's state is part of its weights."""
+    """Linear layers with ReLU and dropout, giving an output a row, or one a class. It holds any regulariser's state."""
 
     def __init__(
-        self, inputs: int, hidden: Sequence[int], dropout: float = 0.0, regularizer: dict[str, Any] | None = None
+        self,
+        inputs: int,
+        hidden: Sequence[int],
+        dropout: float = 0.0,
+        regularizer: dict[str, Any] | None = None,
+        outputs: int = 1,
     ) -> None:
         super().__init__()
         widths = [inputs, *hidden]
         blocks = [(nn.Linear(*shape), nn.ReLU(), nn.Dropout(dropout)) for shape in pairwise(widths)]
-        self.network = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(widths[-1], 1))
+        self.network = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(widths[-1], outputs))
         self.regularizer = None if regularizer is None else MomentRegularizer(**regularizer)
 
     @override
     def forward(self, inputs: Tensor) -> Tensor:
         return self.network(inputs).squeeze(-1)
 
+    @torch.no_grad()
+    def rescale_output(self, gain: float, shift: float) -> None:
+        output: Any = self.network[-1]
+        output.weight *= gain
+        output.bias.mul_(gain).add_(shift)
+
 
 def restore(checkpoint: Mapping[str, Any]) -> Perceptron:
     """The network in a `Classifier`'s checkpoint, on the CPU, in float32 and in eval mode."""
-    shape = {name: checkpoint["hyper_parameters"][name] for name in ("inputs", "hidden", "dropout", "regularizer")}
+    names = {"inputs", "hidden", "dropout", "regularizer", "outputs"}
+    shape = {name: value for name, value in checkpoint["hyper_parameters"].items() if name in names}
     with torch.random.fork_rng([]):
         model = Perceptron(**shape)
     model.load_state_dict(checkpoint["state_dict"])
