@@ -28,7 +28,9 @@ TASKS = {
 
 def reweighed_step(training):
     """Kamiran and Calders: weigh each group and label so that the two look independent."""
-    sizes = torch.from_numpy(Targets.of(training[2], training[1], 2).count(training[1]).rows[0, 0, :-1].sum(axis=-1)).float()
+    sizes = torch.from_numpy(
+        Targets.of(training[2], training[1], 2).count(training[1]).rows[0, 0, :-1].sum(axis=-1)
+    ).float()
     weights = sizes.sum(1, keepdim=True) * sizes.sum(0) / sizes.sum() / sizes
 
     def step(model, batch):

@@ -269,6 +269,8 @@ class NeuFairRepair(Callback):
         return False
 
     def _repair(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            print("\nNeuFairRepair is searching for a repair.", flush=True)
         with self._as_in_validation(trainer, module) as ranks, weights.restored_on_failure(module):
             preflight, self._preflight = self._preflight, None
             if preflight:

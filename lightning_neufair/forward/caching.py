@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lightning_neufair.forward.chunks import Chunk, HookedBatch, Replay
+from lightning_neufair.forward.chunks import Chunk, Replay, WholeModelBatch
 from lightning_neufair.inference.batches import Batches
 from lightning_neufair.inference.scorer import Scorer
 from lightning_neufair.masking.layers import Gating, MaskedLayer, gating_by, modules_by_name
@@ -41,7 +41,7 @@ def cached_chunks(
     ranks: ProcessGroup,
     budget: float,
 ) -> list[Chunk]:
-    """Cover the rows, in order, with replays while they fit in `budget` bytes, and otherwise with hooks."""
+    """Cover the rows, in order, with replays while they fit in `budget` bytes, and otherwise with the whole model."""
     probe = gating_by(masked_layers, probe_scales(masked_layers))
     chunks: list[Chunk] = []
     waiting: list[Replay] = []
@@ -71,20 +71,25 @@ def _recorded(
     by_name = modules_by_name(scorer.model)
     modules = [by_name[masked_layer.name] for masked_layer in masked_layers]
     model_tensors = Trace.tensors_of(scorer.model)
-    faithful: dict[tuple[str, ...], bool] = {}
+    faithful: dict[tuple[str, ...], int | None] = {}  # For each path, the first of its forms that is.
     for index in progress(range(len(batches)), "Caching", ranks, len(batches)):
         if not batch_sizes[index]:
             continue
-        through_hooks = HookedBatch(scorer, modules, batches, index, batch_sizes[index])
+        whole_model = WholeModelBatch(scorer, modules, batches, index, batch_sizes[index])
         replay = Replay.record(scorer, modules, model_tensors, batches[index]) if budget > 0 else None
         if replay is not None:
             path = tuple(call.name for call in replay.calls)
+            forms = [*filter(None, [replay.at_one_token()]), replay]
             if path not in faithful:
-                faithful[path] = _replays_as(replay, through_hooks.outputs({}, probe), probe)
-            if faithful[path] and (budget := budget - replay.bytes) >= 0:
-                yield replay
+                reference = whole_model.outputs({}, probe)
+                agreeing = (
+                    place - len(forms) for place, form in enumerate(forms) if _replays_as(form, reference, probe)
+                )
+                faithful[path] = next(agreeing, None)
+            if (form := faithful[path]) is not None and (budget := budget - forms[form].bytes) >= 0:
+                yield forms[form]
                 continue
-        yield through_hooks
+        yield whole_model
 
 
 def _joined(replays: list[Replay], probe: Gating) -> list[Replay]:

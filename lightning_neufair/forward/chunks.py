@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from lightning_neufair.inference.batches import Batches
 from lightning_neufair.inference.scorer import Scorer
-from lightning_neufair.masking.adapters import LAYER_CALLS
-from lightning_neufair.masking.layers import Gating, calling_hooks, hooked
+from lightning_neufair.masking.adapters import LAYER_CALLS, LayerCalls
+from lightning_neufair.masking.layers import Gating, calling_hooks
+from lightning_neufair.masking.structure import MIXING
 from lightning_neufair.masking.trace import Call, Slot, Trace, substitute, tensors_in
 
 # How far rounding can move an output, as a share of the largest. A GPU may multiply float32 with a shorter mantissa.
@@ -20,23 +20,29 @@ ROUNDING, GPU_ROUNDING, HALF_ROUNDING = 1e-4, 3e-3, 3e-2
 Replacements = Mapping[Tensor, Tensor]  # Values to use in place of some of the model's parameters.
 
 
-class Replacing(TorchFunctionMode):
-    """Hands torch's functions the replacements, so that gradients reach those and the model stays as it is."""
+class Editing(LayerCalls):
+    """Hands torch's functions the replacements, so that gradients reach those and the model stays as it is.
 
-    def __init__(self, replacements: Replacements) -> None:
+    The inputs of the layers that have `weights` pass through `gating`.
+    """
+
+    def __init__(self, replacements: Replacements, weights: Sequence[Any], gating: Gating | None) -> None:
         super().__init__()
-        self.replacements = replacements
+        self.replacements, self.gating = replacements, gating
+        self.index_of = {id(weight): index for index, weight in enumerate(weights)}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def on_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def replaced(value: Any) -> Any:
             return self.replacements.get(value, value) if isinstance(value, nn.Parameter) else value
 
-        return func(*map(replaced, args), **{name: replaced(value) for name, value in (kwargs or {}).items()})
+        if self.gating and len(args) > 1 and id(args[1]) in self.index_of and func.__name__ in LAYER_CALLS:
+            args = self.gating(self.index_of[id(args[1])], args[0]), *args[1:]
+        return func(*map(replaced, args), **{name: replaced(value) for name, value in kwargs.items()})
 
 
 @dataclass(frozen=True)
-class HookedBatch:
-    """One batch through the whole model, with hooks. This works for any model."""
+class WholeModelBatch:
+    """One batch through the whole model. This works for any model."""
 
     scorer: Scorer
     modules: Sequence[nn.Module]
@@ -46,8 +52,9 @@ class HookedBatch:
     separable = False
 
     def outputs(self, replacements: Replacements, gating: Gating | None = None) -> Tensor:
-        with calling_hooks() if gating is None else hooked(self.modules, gating):
-            scores = self.scorer(self.batches[self.index], around=Replacing(replacements))[0]
+        editing = Editing(replacements, [module.weight for module in self.modules], gating)
+        with calling_hooks():
+            scores = self.scorer(self.batches[self.index], around=editing)[0]
         return scores.reshape(self.rows, -1)
 
 
@@ -124,6 +131,21 @@ class Replay:
             values.update(zip(call.outputs, tensors_in(args[0] if result is None else result), strict=True))
         return values[self.scores]
 
+    def at_one_token(self) -> "Replay | None":
+        """The same for the one position that the scores are read from, as a class token's. It may not be faithful."""
+        picks = {
+            position: call.picked_token for position, call in enumerate(self.calls) if call.picked_token is not None
+        }
+        if len(picks) != 1 or any(call.name in MIXING for call in self.calls):
+            return None
+        ((position, token),), calls = picks.items(), list(self.calls)
+        calls[position] = replace(calls[position], args=(calls[position].args[0], (slice(None), 0)))
+        by_row = {
+            slot: tensor[:, token % tensor.shape[1], None].clone() if tensor.ndim == 3 else tensor
+            for slot, tensor in self.by_row.items()
+        }
+        return replace(self, calls=calls, by_row=by_row)
+
     def take(self, rows: Tensor) -> "Replay":
         return replace(self, by_row={slot: tensor[rows] for slot, tensor in self.by_row.items()}, rows=len(rows))
 
@@ -143,7 +165,7 @@ class Replay:
         return replace(replays[0], by_row=by_row, rows=sum(each.rows for each in replays))
 
 
-Chunk = HookedBatch | Replay
+Chunk = WholeModelBatch | Replay
 
 
 def _with_row_count(call: Call, rows: int) -> Call:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_neufair.forward.evaluator import Evaluator
 from lightning_neufair.forward.masked import NotDifferentiable, gradient
+from lightning_neufair.masking.adapters import adapter_for
 from lightning_neufair.masking.edit import OutputLayer
 from lightning_neufair.masking.layers import modules_by_name
 
@@ -23,6 +24,9 @@ def probe_output_layer(model: nn.Module, evaluator: Evaluator) -> OutputLayer:
     # A parametrized bias is not among the layer's own parameters, and a shared one would move another layer too.
     owners = sum(each is own.get("bias") for _, each in model.named_parameters(remove_duplicate=False))
     bias, rows = own["bias"] if owners == 1 else None, evaluator.layout.used_outputs
+    if getattr(adapter_for(layer), "weight_axis", 1) != 1:
+        zeros = torch.zeros(len(rows), dtype=torch.long)
+        return OutputLayer(evaluator.layout.output, rows, zeros, zeros.float(), False, False, task.cut)
     # Uneven, so that outputs in another order are noticed. Several classes can only move against each other.
     uneven = torch.arange(task.width, dtype=torch.float32).cos() + 2
     uneven = PROBE_SHIFT / 3 * (uneven if task.classes == 2 else 2 * (uneven - uneven.mean()))

@@ -10,17 +10,13 @@ from torch import Tensor, nn
 
 from lightning_neufair.inference.batches import copy_to
 from lightning_neufair.inference.columns import AttributeNumbering, check_aligned, read_weights
+from lightning_neufair.inference.padding import EncoderPadding
+from lightning_neufair.inference.steps import Step, default_step
 from lightning_neufair.inference.tasks.base import Task, score_tensor
 from lightning_neufair.inference.tasks.choosing import TaskOptions
 from lightning_neufair.support.errors import InputTypeError
 
-Step = Callable[[Any, Any], tuple[Any, ...]]
 Precision = Callable[[], AbstractContextManager[Any]]  # Makes the context that a forward pass runs in.
-
-WRITE_A_STEP = (
-    "Give the module a method `neufair_step(self, batch)`, or pass step=, a function (model, batch); "
-    "either returns (scores, labels, groups), and may add weights."
-)
 
 
 class StepOutput(NamedTuple):
@@ -39,26 +35,6 @@ class ScoredBatch(NamedTuple):
     weights: Tensor | None
 
 
-def default_step(model: Any, batch: Any) -> tuple[Any, ...]:
-    if hasattr(model, "neufair_step"):
-        return model.neufair_step(batch)
-    # A fourth item could as well be an index, so weights need a step.
-    if not isinstance(batch, tuple | list) or len(batch) != 3:
-        size = f" of {len(batch)} items" if isinstance(batch, tuple | list | dict) else ""
-        raise InputTypeError(
-            f"A batch is a {type(batch).__name__}{size}, where (x, y, group) was expected. {WRITE_A_STEP}"
-        )
-    inputs, labels, groups = batch
-    if isinstance(labels, int | float) or getattr(labels, "ndim", None) == 0:
-        raise InputTypeError(
-            "A batch holds one bare label, so it is a row and not a batch. Wrap a Dataset in a DataLoader."
-        )
-    try:
-        return model(inputs), labels, groups
-    except (NotImplementedError, TypeError) as error:
-        raise InputTypeError(f"Calling model(x) on a batch (x, y, group) failed: {error}. {WRITE_A_STEP}") from error
-
-
 class Scorer:
     """Calls the step on a copy of each batch, on the model's device. The first checked batch settles the task."""
 
@@ -70,11 +46,13 @@ class Scorer:
         self.options = options
         self.precision = precision
         self.device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+        self.padding = EncoderPadding(model)
 
     def __call__(self, batch: Any, around: AbstractContextManager[Any] | None = None) -> StepOutput:
         """Only the step itself runs inside `around`."""
         batch = copy_to(batch, self.device)
-        with self.precision(), around or nullcontext():
+        padding = self.padding.as_deployed() if around else self.padding.observing()
+        with self.precision(), padding, around or nullcontext():
             output = self.step(self.model, batch)
             if not isinstance(output, tuple | list) or len(output) not in (3, 4):
                 raise InputTypeError(

@@ -13,7 +13,8 @@ from lightning_neufair.inference.modes import differentiating
 from lightning_neufair.inference.scorer import Scorer
 from lightning_neufair.inference.tasks.base import UNDECLARED_PROBABILITIES
 from lightning_neufair.masking.adapters import LAYER_CALLS, LayerAdapter, adapter_for
-from lightning_neufair.masking.layers import MaskedLayer, calling_hooks, hooked, modules_by_name, plain_name
+from lightning_neufair.masking.layers import MaskedLayer, calling_hooks, modules_by_name, plain_name
+from lightning_neufair.masking.peft_models import NOT_SAVED, unsaved_parameters
 from lightning_neufair.masking.structure import RESHAPES, ComputeCost, Structure
 from lightning_neufair.masking.trace import Call, Trace
 from lightning_neufair.support.checks import listing
@@ -27,6 +28,7 @@ MOST_MULTIPLY_ADDS = 500_000
 class Layout:
     masked_layers: list[MaskedLayer]  # In the order of the forward pass.
     cost: ComputeCost  # Of one row, from the first masked layer on.
+    whole_cost: ComputeCost  # Of one row through the whole model.
     output: str  # The last layer that can be edited.
     used_outputs: Tensor  # Whether each of that layer's outputs has a part in the scores.
 
@@ -40,15 +42,8 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, need
     modules: dict[str, Any] = modules_by_name(scorer.model)
     adapters = {name: adapter for name, module in modules.items() if (adapter := adapter_for(module))}
     layers = {name: modules[name] for name in adapters}
-    names = list(layers)
-    times_called: Counter[str] = Counter()
-
-    def count_call(index: int, inputs: Tensor) -> Tensor:
-        times_called[names[index]] += 1
-        return inputs
-
     trace = Trace(Trace.tensors_of(scorer.model))
-    with hooked(list(layers.values()), count_call):
+    with calling_hooks():
         scores = scorer(batch, around=trace)[0]
     rows = max(len(scorer.task.margins(scores)), 1)
     structure = Structure(trace, trace.slot_of(scores))
@@ -59,20 +54,28 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, need
     owners = Counter(
         parameter.data_ptr() for module in scorer.model.modules() for parameter in module.parameters(False)
     )
+    unsaved = unsaved_parameters(scorer.model)
     verdicts = {
-        name: _call_or_obstacle(layers[name], adapters[name], times_called[name], owners, trace, structure)
-        for name in names
+        name: _call_or_obstacle(layers[name], adapters[name], owners, unsaved, trace, structure) for name in layers
     }
     usable = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, Call)}
     usable = dict(sorted(usable.items(), key=lambda item: item[1].outputs[0]))
+    output = next(reversed(usable), "")
+    is_head = bool(usable) and not any(call.name in LAYER_CALLS for call in structure.following(usable[output])[1:])
+    # At a transformer's end, the residual stream has the head for its only reader.
+    reads_stream = is_head and any(map(structure.is_attention, structure.calls))
     hidden = [
         name
         for name, call in usable.items()
-        if structure.is_hidden(call.inputs[0], call) and not structure.feeds_other_outputs(call)
+        if (name == output and reads_stream)
+        or (
+            (structure.is_hidden(call.inputs[0], call) or structure.head_width(call.inputs[0], call))
+            and not structure.feeds_other_outputs(call)
+        )
     ]
-
-    output = next(reversed(usable), "")
-    used = _used_outputs(scorer, batch, layers[output], adapters[output], scores) if usable else torch.ones(0)
+    used = torch.ones(layers[output].weight.shape[1 - adapters[output].weight_axis] if usable else 0, dtype=torch.bool)
+    if is_head and adapters[output].weight_axis == 1:
+        used = _used_outputs(scorer, batch, layers[output], adapters[output], scores)
     if patterns is not None:
         named = {name for pattern in patterns for name in _matching(plain_name(pattern), verdicts, hidden)}
         chosen = [name for name in usable if name in named]
@@ -82,6 +85,8 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, need
         chosen = hidden[-1:]
         for name in reversed(hidden[:-1]):
             if structure.cost_from(usable[name]).multiply_adds > MOST_MULTIPLY_ADDS * rows:
+                break
+            if any(map(structure.is_attention, structure.following(usable[name]))):  # It would cost every token.
                 break
             chosen.insert(0, name)
     elif usable and not needs_hidden_units:
@@ -100,10 +105,11 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, need
     masked_layers = []
     for name in chosen:
         call, adapter = usable[name], adapters[name]
-        span = adapter.unit_width(layers[name]) * structure.span(call.inputs[0], call)
+        span = structure.span(call.inputs[0], call)
         masked_layers.append(MaskedLayer(name, layers[name].weight.shape[adapter.weight_axis] // span, span, adapter))
     heaviest = max(structure.cost_from(usable[name]) for name in chosen)
-    return Layout(masked_layers, ComputeCost(*(total / rows for total in heaviest)), output, used)
+    whole = ComputeCost(*(total / rows for total in structure.cost_of(trace.calls)))
+    return Layout(masked_layers, ComputeCost(*(total / rows for total in heaviest)), whole, output, used)
 
 
 def _used_outputs(scorer: Scorer, batch: Any, layer: Any, adapter: LayerAdapter, scores: Tensor) -> Tensor:
@@ -128,7 +134,7 @@ def _used_outputs(scorer: Scorer, batch: Any, layer: Any, adapter: LayerAdapter,
 
 
 def _call_or_obstacle(
-    layer: Any, adapter: LayerAdapter, calls: int, owners: Counter[int], trace: Trace, structure: Structure
+    layer: Any, adapter: LayerAdapter, owners: Counter[int], unsaved: set[int], trace: Trace, structure: Structure
 ) -> Call | str:
     """Return the layer's one call, or why a mask cannot be folded into its weights."""
     if "weight" not in dict(layer.named_parameters(recurse=False)):
@@ -137,9 +143,11 @@ def _call_or_obstacle(
         return "shares its weight with another layer"
     if obstacle := adapter.obstacle(layer):
         return obstacle
-    if calls != 1:
-        return f"is called {calls} times in a forward pass" if calls else "is never called, so a mask has no effect"
     slot = trace.slot_of(layer.weight)
+    if (calls := sum(call.name in LAYER_CALLS and call.inputs[1] == slot for call in trace.calls)) != 1:
+        return f"is called {calls} times in a forward pass" if calls else "is never called, so a mask has no effect"
+    if id(layer.weight) in unsaved:
+        return NOT_SAVED
     users = structure.users[slot] if slot is not None else []
     users = [user for user in users if user.name not in ("to", "type_as") or user.inputs[0] == slot]
     if not users:
@@ -159,7 +167,7 @@ def _matching(pattern: str, verdicts: dict[str, Call | str], hidden: list[str]) 
     for pool in (hidden, usable):
         if found := [name for name in matches if name in pool]:
             return found
-    problem = f"{matches[0]!r} {verdicts[matches[0]]}" if matches else "it matches no nn.Linear or convolution"
+    problem = f"{matches[0]!r} {verdicts[matches[0]]}" if matches else "it matches no linear layer or convolution"
     raise InputError(
         f"layers={pattern!r} cannot be used: {problem}. Name the layer that consumes the units. "
         f"The candidates are {listing(hidden or usable, 40) or 'none'}."

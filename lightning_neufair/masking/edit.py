@@ -46,7 +46,7 @@ class OutputLayer:
     def correction(self, gain: Any, shift: Any) -> OutputCorrection:
         """Fold an edit's gain and shift. The gain is about the threshold, so it changes no decision."""
         gain, shift = (
-            torch.as_tensor(each).cpu().float().expand(int(self.margins.max()) + 1)[self.margins]
+            (values := torch.as_tensor(each).cpu().float().flatten())[self.margins.clamp(max=len(values) - 1)]
             for each in (gain, shift)
         )
         return OutputCorrection(self.name, gain.where(self.rows, 1.0), (shift + self.cut * (1 / gain - 1)) * self.steps)

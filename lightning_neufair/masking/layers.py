@@ -1,10 +1,8 @@
 """A masked layer is a layer whose inputs are hidden units. Dropping a unit zeroes that input."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -76,19 +74,3 @@ def calling_hooks() -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
-
-
-@contextmanager
-def hooked(modules: Sequence[nn.Module], gating: Gating) -> Iterator[None]:
-    """Pass the input of each module through `gating` for the length of the block."""
-
-    def hook(index: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args:
-            return (gating(index, args[0]), *args[1:]), kwargs
-        return args, kwargs | {"input": gating(index, kwargs["input"])}
-
-    with ExitStack() as stack:
-        stack.enter_context(calling_hooks())
-        for index, module in enumerate(modules):
-            stack.enter_context(module.register_forward_pre_hook(partial(hook, index), with_kwargs=True))
-        yield

@@ -210,7 +210,13 @@ class NeuronMask:
         with ExitStack() as stack:
             if not self.is_applied(model):
                 stack.enter_context(calling_hooks())
-                layers = {name: modules_by_name(model)[name] for name in self.changed_layers}
+                modules = modules_by_name(model)
+                # nn.MultiheadAttention uses its projection's weights without calling it.
+                parents = {name: name.rpartition(".")[0] for name in self.changed_layers}
+                called = (
+                    up if isinstance(modules[up], nn.MultiheadAttention) else name for name, up in parents.items()
+                )
+                layers = {name: modules[name] for name in called}
                 copies = {name: copy.deepcopy(layer) for name, layer in layers.items()}
                 state = {_key(name, key): value for name in copies for key, value in _state(copies[name]).items()}
                 self._write(state, repair=True)

@@ -15,12 +15,21 @@ NOT_ACTIVATIONS = {"add", "sub", "rsub", "mul", "div", "truediv", "neg", "to", "
 NOT_ACTIVATIONS |= {"masked_fill", "normalize", "expand", "expand_as"}
 # Calls that keep the shape but mix rows, positions or units.
 MIXING = {"matmul", "bmm", "mm", "addmm", "einsum", "softmax", "log_softmax", "cat", "concat", "stack", "lstm", "gru"}
-MIXING |= {"scaled_dot_product_attention", "multi_head_attention_forward", "rnn_tanh", "rnn_relu"}
+MIXING |= {"scaled_dot_product_attention", "attention_heads", "baddbmm", "rnn_tanh", "rnn_relu"}
+ATTENTIONS = {"scaled_dot_product_attention", "attention_heads"}
+PRODUCTS = {"matmul", "bmm", "einsum"}
+CASTS = {"to", "float", "type_as", "type", "clone", "dropout"}
+VALUE_WORK = 20  # Multiply-adds that take as long as making one value in memory.
 
 
 class ComputeCost(NamedTuple):
     multiply_adds: float
     values: float  # Held for a backward pass.
+
+    @property
+    def work(self) -> float:
+        """What time goes by, in multiply-adds."""
+        return self.multiply_adds + VALUE_WORK * self.values
 
 
 class Structure:
@@ -58,6 +67,38 @@ class Structure:
         ]
         return any(from_layers) and (all(from_layers) or any(map(self._is_activation, path)))
 
+    def head_width(self, slot: int, consumer: Call) -> int | None:
+        """If a tensor is several attention heads side by side, which only `consumer` reads, how wide each is."""
+        path = [consumer]
+        while (call := self.producers.get(slot)) and self._feeds_only(call, path):
+            if self.is_attention(call):
+                width, whole = self.trace.shapes[call.outputs[0]][-1], self.trace.shapes[consumer.inputs[0]][-1]
+                return width if width < whole and whole % width == 0 else None
+            if call.name not in RESHAPES | AXIS_MOVES | CASTS:
+                break
+            path, slot = [call], call.inputs[0]
+        return None
+
+    def is_attention(self, call: Call) -> bool:
+        """Whether a call gives attention's weighted values: in one step, or as a product with a softmax."""
+
+        def is_softmax(slot: int) -> bool:
+            source = self.producers.get(slot)
+            if source and source.name in RESHAPES | CASTS:
+                return is_softmax(source.inputs[0])
+            return source is not None and source.name == "softmax"
+
+        return call.name in ATTENTIONS or (_base_name(call) in PRODUCTS and any(map(is_softmax, call.inputs)))
+
+    def following(self, start: Call) -> list[Call]:
+        """A layer's call, and every one that depends on it."""
+        reached, found = {start.inputs[1]}, []
+        for call in self.calls:
+            if reached.intersection(call.inputs):
+                reached.update(call.outputs)
+                found.append(call)
+        return found
+
     def feeds_other_outputs(self, start: Call) -> bool:
         """Whether a layer's output also reaches a layer that has no part in the scores, such as a second head."""
         reached, on_the_way = set(start.outputs), set(map(id, self.calls))
@@ -69,7 +110,9 @@ class Structure:
         return False
 
     def span(self, slot: int, consumer: Call) -> int:
-        """How many of a linear layer's inputs come from one channel of a convolution."""
+        """How many of a linear layer's inputs come from one attention head, or one channel of a convolution."""
+        if width := self.head_width(slot, consumer):
+            return width
         path, entering = self._path_back(slot, consumer)
         sources = [self.producers[part] for part in entering if part in self.producers]
         convolutions = [source for source in sources if source.name.startswith("conv")]
@@ -80,16 +123,35 @@ class Structure:
         return shape[1] // channels if shape[1] % channels == 0 else 1
 
     def cost_from(self, start: Call) -> ComputeCost:
-        """The load of a layer's call and of everything that depends on it."""
-        reached, work, values = {start.inputs[1]}, 0, 0
-        for call in self.calls:
-            if reached.intersection(call.inputs):
-                reached.update(call.outputs)
-                size = prod(self.trace.shapes[call.outputs[0]])
-                weights = [self.trace.shapes[slot] for slot in call.inputs if slot in self.trace.weights]
-                work += size * (1 + sum(prod(shape[1:]) for shape in weights if len(shape) > 1))
-                values += size
-        return ComputeCost(work, values + 2 * prod(self.trace.shapes[start.inputs[0]]))
+        """Of a layer's call and of everything that depends on it. Tokens that the scores never read cost nothing."""
+        calls, shapes = self.following(start), self.trace.shapes
+        picks = [place for place, call in enumerate(calls) if call.picked_token is not None]
+        tokens, split = 1, 0
+        if len(picks) == 1 and len(shapes[start.inputs[0]]) == 3 and not any(call.name in MIXING for call in calls):
+            tokens, split = shapes[start.inputs[0]][1], picks[0]
+        before, after = self.cost_of(calls[:split]), self.cost_of(calls[split:])
+        inputs = 2 * prod(shapes[start.inputs[0]])
+        return ComputeCost(
+            before.multiply_adds / tokens + after.multiply_adds, (before.values + inputs) / tokens + after.values
+        )
+
+    def cost_of(self, calls: list[Call]) -> ComputeCost:
+        shapes, work, values = self.trace.shapes, 0.0, 0
+        for call in calls:
+            shape = shapes[call.outputs[0]]
+            size, depth = prod(shape), 0.0
+            if call.name in LAYER_CALLS:
+                weight = shapes[call.inputs[1]]
+                depth = weight[0] if call.name == "transposed_linear" else prod(weight[1:])
+            elif call.name in MIXING:
+                weights = sum(prod(shapes[slot]) for slot in call.inputs if slot in self.trace.weights)
+                inner = shapes[call.inputs[0]][-2 if call.name in ATTENTIONS else -1 :][:1]
+                depth = weights / prod(shapes[call.inputs[0]][-1:]) + 2 * prod(inner) * (
+                    call.name in ATTENTIONS | PRODUCTS
+                )
+            work += size * (1 + depth)
+            values += size * (call.name not in RESHAPES | AXIS_MOVES and "dropout" not in call.name)
+        return ComputeCost(work, values)
 
     def _path_back(self, slot: int, consumer: Call) -> tuple[list[Call], set[int]]:
         """The unit-wise calls that exist only to feed `consumer`, last first, and the tensors that enter them."""

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+
+from lightning_neufair.masking.adapters import LayerCalls
 
 # Calls through which a tensor's values leave torch, and can steer Python code.
 ESCAPES = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "equal", "allclose"}
@@ -34,6 +35,14 @@ class Call:
         named_so = self.name.endswith("_") and not self.name.endswith("__")
         return named_so or self.name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
+    @property
+    def picked_token(self) -> int | None:
+        """The position in a call such as `hidden[:, 0]` or `hidden[:, -1, :]`."""
+        index = self.args[1] if self.name == "__getitem__" and isinstance(self.args[1], tuple) else ()
+        is_pick = len(index) > 1 and type(index[1]) is int
+        others = (each for place, each in enumerate(index) if place != 1)
+        return index[1] if is_pick and all(isinstance(each, slice) and each == slice(None) for each in others) else None
+
 
 def substitute(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
     """Replace everything of `kind` in nested lists, tuples and dicts."""
@@ -53,7 +62,7 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-class Trace(TorchFunctionMode):
+class Trace(LayerCalls):
     """Records every call, or with `after` only the calls that depend on a use of one of those weights.
 
     `sources` holds the tensors that enter the recorded calls from outside.
@@ -88,8 +97,7 @@ class Trace(TorchFunctionMode):
                 calls.append(call)
         return calls[::-1]
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def on_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((args, kwargs))
         if self._after is not None and not any(map(self._is_followed, tensors)):
             return func(*args, **kwargs)

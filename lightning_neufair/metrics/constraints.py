@@ -12,6 +12,7 @@ from lightning_neufair.metrics.counts import SCORES, pooled, scores_by_output
 SKILL_KEPT = 2 / 3
 # The selection rate may move by this many times 1 - t, or by the least drift, as a share of the rarer decision.
 DRIFT_PER_LOSS, LEAST_DRIFT = 5.0, 0.1
+ERROR_PER_LOSS = 1.25  # The squared error may grow by this many times 1 - t: by default, 2.5%.
 
 
 class Constraint(NamedTuple):
@@ -25,9 +26,10 @@ class Constraint(NamedTuple):
     @classmethod
     def holding(cls, score: str, original: Any, t: float) -> "Constraint":
         """Keep `t` of a score. The selection rate has no better direction, so it is held from both sides."""
-        low = -np.inf if score == "mse" else t * original
-        high = original / t if score in ("selection_rate", "mse") else np.inf
-        return cls(score, low, high, np.maximum(original, 1e-9))
+        if score == "mse":
+            return cls(score, -np.inf, original * (1 + ERROR_PER_LOSS * (1 - t)), np.maximum(original, 1e-30))
+        high = original / t if score == "selection_rate" else np.inf
+        return cls(score, t * original, high, np.maximum(original, 1e-9))
 
     def allows(self, values: Any) -> Any:
         """`values` has the outputs on its last axis."""
@@ -55,7 +57,7 @@ def constraints_for(
 
 
 def error_constraint(mse: float, variance: float, t: float) -> Constraint:
-    """A regression's squared error grows by at most 1 / t, and it keeps its share of the variance explained."""
+    """A regression's squared error is held, and it keeps its share of the variance explained."""
     held = Constraint.holding("mse", np.array([mse]), t)
     return held._replace(high=held.high.clip(max=mse + (1 - SKILL_KEPT) * max(variance - mse, 0)))
 

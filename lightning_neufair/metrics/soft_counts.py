@@ -23,17 +23,15 @@ class SoftCounter:
 
     def sums(self, values: Tensor) -> Tensor:
         """From [candidate, row, output, column] to [candidate, output, attribute, group, label, column]."""
-        right = values.permute(2, 1, 0, 3).flatten(2)
         with torch.autocast(values.device.type, enabled=False):
             if self.shape[-1] > MOST_CLASSES_AS_SHARES:
-                sums = self._scattered(right[0])
+                sums = self._scattered(values.permute(2, 1, 0, 3).flatten(2)[0])
             elif len(self.groups) <= self._block_rows:
-                sums = self._all_cells @ right  # A product, because scattered sums on a GPU add in no fixed order.
+                # A product, because scattered sums on a GPU add in no fixed order.
+                sums = self._cells @ values.permute(2, 1, 0, 3).flatten(2)
             else:
-                starts = range(0, len(self.groups), self._block_rows)
-                blocks = zip(starts, right.split(self._block_rows, dim=1), strict=True)
-                sums = sum((self._cells(start) @ block for start, block in blocks), right.new_zeros(()))
-        return sums.view(*self.shape, len(values), values.shape[-1]).movedim(-2, 0)
+                sums = self._by_blocks(values.permute(2, 0, 3, 1).flatten(1, 2))
+        return sums.reshape(*self.shape, len(values), values.shape[-1]).movedim(-2, 0)
 
     def table(self, decisions: Tensor) -> Tensor:
         """From a task's soft decisions, which list only the second of two."""
@@ -45,14 +43,28 @@ class SoftCounter:
         return self.sums(self.labels.new_ones(1, *self.labels.shape[:2], 1))
 
     @cached_property
-    def _all_cells(self) -> Tensor:
-        return self._cells(0)
+    def _labels_by_row(self) -> Tensor:
+        return self.labels.permute(1, 2, 0).contiguous()
 
-    def _cells(self, start: int) -> Tensor:
-        """Each row's share of each cell, as [output, cell, row], for one block of rows."""
-        groups, labels = (each[start : start + self._block_rows] for each in (self.groups, self.labels))
+    def _members(self, groups: Tensor) -> Tensor:
+        """As [attribute and group, row]."""
         members = groups.T[:, None] == torch.arange(self.shape[2], device=groups.device)[:, None]
-        return (members[:, :, None] * labels.permute(1, 2, 0).contiguous()[:, None, None]).flatten(1, 3)
+        return members.flatten(0, 1).to(self.labels)
+
+    @cached_property
+    def _cells(self) -> Tensor:
+        """Each row's share of each cell, as [output, cell, row]."""
+        return (self._members(self.groups)[:, None] * self._labels_by_row[:, None]).flatten(1, 2)
+
+    def _by_blocks(self, values: Tensor) -> Tensor:
+        """For more rows than `_cells` should hold. `values` is [output, column, row]."""
+        size = max(1, BLOCK_VALUES // 8 // max(values[..., 0].numel() * self.shape[3], self.shape[1] * self.shape[2]))
+        blocks = zip(self.groups.split(size), self._labels_by_row.split(size, -1), values.split(size, -1), strict=True)
+        sums = [
+            (labels[:, :, None] * block.contiguous()[:, None]) @ self._members(groups).T
+            for groups, labels, block in blocks
+        ]
+        return torch.stack(sums).sum(dim=0).movedim(-1, 1)
 
     @cached_property
     def _own_labels(self) -> tuple[Tensor, Tensor]:

@@ -22,6 +22,8 @@ def repair_model(
     step: Callable[..., Any] | None = None,
     search: Search | None = None,
     *,
+    group_column: str | Sequence[str] | None = None,
+    weight_column: str | None = None,
     task: str | None = None,
     metric: str | Callable[..., Any] = RepairOptions.metric,
     favorable: int | None = RepairOptions.favorable,
@@ -47,6 +49,9 @@ def repair_model(
             means their intersections, and a dict of them is judged one column at a time. Without a step, the model's
             `neufair_step(batch)` is used, or else a batch is `(x, y, group)` and the scores are `model(x)`.
         search: The strategy; `GuidedAnnealing()` if None.
+        group_column: In place of a step, for batches that are dicts of the model's inputs and "labels": the key of
+            the groups, or a list of keys for separate attributes.
+        weight_column: The key of the weights in such batches.
         task: "regression"; or "binary", "multiclass" or "multilabel", which the shapes tell if this is None.
         metric: "equalized_odds", "equal_opportunity", "demographic_parity", "predictive_parity",
             "false_positive_rate", or a function of a group's counts (tp, fp, fn, tn).
@@ -69,6 +74,8 @@ def repair_model(
     options = RepairOptions(
         step=step,
         search=search,
+        group_column=group_column,
+        weight_column=weight_column,
         task=task,
         metric=metric,
         favorable=favorable,

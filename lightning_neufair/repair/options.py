@@ -10,6 +10,7 @@ from torch import nn
 from lightning_neufair.inference.columns import group_key
 from lightning_neufair.inference.modes import uncompiled
 from lightning_neufair.inference.scorer import Precision, Scorer
+from lightning_neufair.inference.steps import DictStep
 from lightning_neufair.inference.tasks.base import IGNORE_INDEX, Task
 from lightning_neufair.inference.tasks.choosing import SCORE_KINDS, TaskOptions
 from lightning_neufair.metrics.criteria import DEFAULT_METRIC, Criteria
@@ -26,6 +27,8 @@ class RepairOptions:
     """The one place for the defaults. See `repair_model` for the meaning of each."""
 
     step: Callable[..., Any] | None = None
+    group_column: str | Sequence[str] | None = None
+    weight_column: str | None = None
     search: Search | None = None
     task: str | None = None
     metric: str | Callable[..., Any] = DEFAULT_METRIC
@@ -46,6 +49,8 @@ class RepairOptions:
             raise InputTypeError(
                 f"step must be a function (model, batch) -> (scores, labels, groups), not {self.step!r}."
             )
+        if (self.step and self.group_column is not None) or (self.weight_column and self.group_column is None):
+            raise InputError("Pass either step=, or group_column= with any weight_column=, which stand for a step.")
         if self.search is not None and not isinstance(self.search, Search):
             raise InputTypeError(f"search must be a search object, such as SimulatedAnnealing(), not {self.search!r}.")
         check_number("memory_gb", self.memory_gb, 0)
@@ -71,7 +76,8 @@ class RepairOptions:
         return replace(self.criteria, task=task.name)
 
     def scorer(self, model: nn.Module, precision: Precision = nullcontext) -> Scorer:
-        return Scorer(uncompiled(model), self.step, self.task_options, precision)
+        step = self.step if self.group_column is None else DictStep(self.group_column, self.weight_column)
+        return Scorer(uncompiled(model), step, self.task_options, precision)
 
 
 def check_keywords(names: Iterable[str]) -> None:

@@ -32,9 +32,11 @@ def floor_statistics(rows: Rows, margins: Tensor, spread: Tensor) -> Statistics:
     """What the floors need beyond the counts, from margins shaped [candidate, row, width]."""
     task = rows.problem.evaluator.task
     if rows.amounts.numel():
-        errors = (margins - rows.amounts).square()
-        change = errors[..., 1:].detach() - (rows.margins - rows.amounts[:, 1:]).square()
-        return {"errors": rows.total(errors)[:, 0], "changed": rows.total(rows.own_weights[:, None] * change.square())}
+        # Smoothed targets tell how the error changes, but not how large it is.
+        original = (rows.margins - rows.amounts).square()
+        change = (margins - rows.amounts).square() - original
+        changed = rows.total(rows.own_weights[:, None] * change[..., 1:].detach().square())
+        return {"errors": rows.total(original[:, 1:] + change)[:, 0], "changed": changed}
     changed = (task.decisions(margins) != task.decisions(rows.margins)) * rows.own_weights[:, None]
     sums = {"changed": pooled(rows.counters["actual"].sums(changed[..., None]))[..., 0]}
     if "auc" in rows.problem.criteria.hold:

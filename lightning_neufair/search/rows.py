@@ -44,18 +44,19 @@ class Rows:
             return expected_outcomes(outcomes, relative, *arguments)
 
         known, smoothed, amounts = actual.sum(dim=-1), actual, rows.amounts
-        if task.classes == 2:
-            chances = expected(
-                actual[..., 1], (task.log_odds(margins) - task.cut * task.has_temperature) / rows.spread(margins), known
-            )
-            smoothed = actual.lerp(torch.stack([1 - chances, chances], dim=-1) * known[..., None], SMOOTHING)
+        if targets.amounts is not None:
+            given = torch.from_numpy(targets.amounts).to(margins)[:, None]
+            predicted = margins + expected(given - margins, margins, known[:, :1], logistic=False)
+            amounts = torch.cat([given.lerp(predicted, SMOOTHING), given], dim=1)
+            error = (ranks.sum(rows.total((given - predicted).square())) / size).sqrt() + 1e-6
+            chances = torch.special.ndtr(task.log_odds(predicted) / error)
+        elif task.classes == 2:
+            chances = expected(actual[..., 1], margins / rows.spread(margins), known)
         elif task.classes <= MOST_CLASSES_AS_SHARES:
             chances = expected(actual[:, 0], task.log_odds(margins) / 2 + 0.5, known)
             smoothed = actual.lerp((known * chances / chances.sum(dim=1, keepdim=True))[:, None], SMOOTHING)
-        if targets.amounts is not None:
-            given = torch.from_numpy(targets.amounts).to(margins)[:, None]
-            residuals = expected(given - margins, margins, known[:, :1], logistic=False)
-            amounts = torch.cat([given.lerp(margins + residuals, SMOOTHING), given], dim=1)
+        if task.classes == 2:
+            smoothed = actual.lerp(torch.stack([1 - chances, chances], dim=-1) * known[..., None], SMOOTHING)
         return cls(problem, weights, weights, groups, margins, actual, smoothed, amounts, size)
 
     def take(self, positions: Tensor, stands_for: Tensor) -> "Rows":

@@ -26,7 +26,7 @@ def fitted_gains(problem: Problem, margins: Tensor, original: Tensor, weights: T
     """The factors on [..., row, width] that give the least divergence from the original, as [..., 1, gain]."""
     ranks, task = problem.evaluator.ranks, problem.evaluator.task
     gains = torch.ones_like(margins[..., :1, : task.gains])
-    for _ in range(steps * task.has_temperature):
+    for _ in range(steps):
         terms = task.gain_derivatives(original, margins, gains)
         slopes, curvatures = ranks.sum(torch.stack([(each.mT @ weights[:, None]).mT for each in terms]))
         gains = (gains - slopes / (curvatures + 1e-12)).clamp(gains / 2, gains * 2)

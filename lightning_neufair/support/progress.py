@@ -11,5 +11,5 @@ T = TypeVar("T")
 
 
 def progress(items: Iterable[T], title: str, ranks: ProcessGroup, total: int | None) -> Iterable[T]:
-    """Show a bar on the first rank's terminal once the work has taken a second."""
-    return tqdm(iter(items), title, total=total, delay=1, leave=False, disable=True if ranks.rank else None)
+    """Show a bar on the first rank once the work has taken two seconds. It updates rarely enough for a log file."""
+    return tqdm(iter(items), title, total=total, delay=2, mininterval=1, leave=False, disable=ranks.rank > 0)

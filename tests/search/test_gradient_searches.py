@@ -169,7 +169,7 @@ def test_the_sample_estimates_the_loss_on_all_rows(through_hooks):
     problem = problem_of(model := biased_model(), EVERYONE, 1000, memory_gb=0 if through_hooks else 2)
     edit = Edit(problem.evaluator.unmasked().index_fill(0, torch.tensor([1, 5, 30]), 0))
     with evaluating(model), differentiating(model):
-        state = SearchState(problem, 0, None)
+        state = SearchState(problem, nf.GuidedAnnealing(p=0))
         original = state.loss(0)
         estimate = float(state.objective.loss(state.estimate(state.evaluator.margins(edit)[None]), torch.zeros_like))
         state.examine(edit)

@@ -89,3 +89,6 @@ class RegressionTask(Task):
 
     def curvature(self, margins: Tensor) -> Tensor:
         return torch.ones_like(margins)
+
+    def gain_derivatives(self, original: Tensor, margins: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
+        return (gains * margins - original) * margins, margins.square()

@@ -19,7 +19,7 @@ class GradientSearch(Search):
     Args:
         p: The weight on a violation of the constraints.
         t: The share of each score in `hold` to keep. The search aims above that, so that it holds on new rows.
-        steps: The search's budget; its own default if None.
+        steps: The search's budget; if None, what the model's cost allows.
         time_limit: Seconds after which to stop. The result then depends on the machine's speed.
         guard: Leave the model alone when its gap is within sampling noise.
     """

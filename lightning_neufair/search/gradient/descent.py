@@ -11,8 +11,8 @@ from lightning_neufair.forward.masked import NotDifferentiable, gradient
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.gradient.state import SearchState
 
-DEFAULT_STEPS = 160
 STEPS_PER_PASS = 16  # Between passes over all rows.
+PATIENCE = 3  # Passes without a better answer, after which the rate falls to zero within two more.
 WARMUP_STEPS = 5
 CORRECTION_RATE = 0.01
 SOFTNESS = 0.005  # The augmented Lagrangian's share of the full stiffness.
@@ -79,7 +79,10 @@ def descend(
         state.examine(edit, allowed=answers)
         return edit
 
+    decay = steps / 1.5
     for step in state.result.counting(steps, "Searching", share=1 if answers else 0.5):
+        if step == steps:
+            break
         with torch.enable_grad():
             leaves = [each.detach().requires_grad_() for each in point]
             sums = state.estimate(state.evaluator.margins(edit_at(leaves))[None])
@@ -87,7 +90,7 @@ def descend(
             slopes = [ranks.sum(each).nan_to_num(0, 0, 0) for each in gradient(loss.sum(), leaves)]
         if not step and not any(each.any() for each in slopes[:-1]):
             raise NotDifferentiable
-        schedule = min(1, (step + 1) / WARMUP_STEPS, 1.5 * (1 - step / steps) if answers else 1)
+        schedule = min(1, (step + 1) / WARMUP_STEPS, (steps - step) / decay if answers else 1)
         for value, slope, mean, square, rate in zip(point, slopes, means, squares, rates, strict=True):
             mean.lerp_(slope, max(1 - BETAS[0], 1 / (step + 1)))
             square.lerp_(slope.square(), max(1 - BETAS[1], 1 / (step + 1)))
@@ -96,4 +99,8 @@ def descend(
         state.result.steps += 1
         if state.result.steps % STEPS_PER_PASS == 0 and state.result.steps < steps:
             examine()
+            history = state.result.history
+            stalled = history and state.result.steps - history[-1].step >= PATIENCE * STEPS_PER_PASS
+            if stalled and steps - step > 3 * STEPS_PER_PASS:
+                steps, decay = step + 1 + 2 * STEPS_PER_PASS, 2 * STEPS_PER_PASS / schedule
     return examine()

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.base import Problem, SearchResult, bounds
 from lightning_neufair.search.gradient.base import GradientSearch
-from lightning_neufair.search.gradient.descent import DEFAULT_STEPS, descend, unit_rates
+from lightning_neufair.search.gradient.descent import descend, unit_rates
 from lightning_neufair.search.gradient.proposals import QuadraticModel
 from lightning_neufair.search.gradient.state import SearchState
 from lightning_neufair.search.objective import quadratic_penalty
@@ -30,6 +30,7 @@ MASKS_PER_ROUND = 12
 REACH, SHIFT_STEP = 0.4, 0.08
 SHIFTS = np.linspace(-1.5, 1.5, 25)  # In steps.
 MOST_VALUES = 2**22  # In the margins, or the tables, of the masks that are scored together.
+PATIENCE = 4  # Rounds without a move, after which the annealing stops.
 LEAST_FALL = 1e-4
 TEMPERATURE = 0.002  # The rise in the loss that the first round accepts.
 
@@ -50,9 +51,9 @@ class GuidedAnnealing(GradientSearch):
     max_dropped: int | None = None
 
     def run(self, problem: Problem) -> SearchResult:
-        units, steps = problem.evaluator.units, self.steps or DEFAULT_STEPS
+        state = SearchState(problem, self)
+        units, steps = problem.evaluator.units, state.steps
         allowed = bounds(self.min_dropped, self.max_dropped or units, units)
-        state = SearchState(problem, self.p, self.time_limit)
         start = original = Edit(problem.evaluator.unmasked().float())
         if steps >= FEWEST_STEPS_TO_RELAX:
             start = _relax_and_round(state, round(RELAXED_SHARE * steps))
@@ -90,7 +91,7 @@ def _anneal(state: SearchState, current: Edit, allowed: range, steps: int, hot: 
     As it cools, it accepts smaller rises in the loss, and its penalty on violations stiffens.
     """
     result, last_step, tried = state.result, state.result.steps + steps, {current.scales.numpy().tobytes()}
-    model, rounds = None, math.ceil(steps / MASKS_PER_ROUND)
+    model, idle, rounds = None, 0, math.ceil(steps / MASKS_PER_ROUND)
 
     def untried(masks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         for mask in masks:
@@ -113,9 +114,11 @@ def _anneal(state: SearchState, current: Edit, allowed: range, steps: int, hot: 
         best = 1 + int(losses[1:].argmin())
         if losses[best] >= stay + TEMPERATURE * heat:
             if losses[0] > stay - LEAST_FALL:
+                if (idle := idle + 1) == PATIENCE:
+                    return
                 continue
             best = 0  # The same mask, with a better shift.
-        current, model = edits[best], None
+        current, model, idle = edits[best], None, 0
         state.examine(current, allowed=0 < _dropped(current) in allowed)
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.base import Problem, SearchResult
 from lightning_neufair.search.gradient.base import GradientSearch
-from lightning_neufair.search.gradient.descent import DEFAULT_STEPS, descend, unit_rates
+from lightning_neufair.search.gradient.descent import descend, unit_rates
 from lightning_neufair.search.gradient.state import SearchState
 
 HIGHEST_SCALE = 4.0
@@ -21,9 +21,10 @@ class Rescaling(GradientSearch):
     name: ClassVar[str] = "rescale"
 
     def run(self, problem: Problem) -> SearchResult:
-        state, scales = SearchState(problem, self.p, self.time_limit, MOST_DRIFT), problem.evaluator.unmasked().float()
+        state, scales = SearchState(problem, self, MOST_DRIFT), problem.evaluator.unmasked().float()
         scales = scales.to(state.evaluator.device)
         rates = [unit_rates(state.evaluator, RATE)]
-        steps = self.steps or DEFAULT_STEPS
-        descend(state, [scales], rates, lambda point: Edit(point[0]), steps, lambda _: scales.clamp_(0, HIGHEST_SCALE))
+        descend(
+            state, [scales], rates, lambda point: Edit(point[0]), state.steps, lambda _: scales.clamp_(0, HIGHEST_SCALE)
+        )
         return state.result

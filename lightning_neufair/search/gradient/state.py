@@ -8,25 +8,24 @@ from torch import Tensor
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.base import Problem, SearchResult
 from lightning_neufair.search.floors import Statistics
+from lightning_neufair.search.gradient.base import GradientSearch
+from lightning_neufair.search.gradient.budget import budget_for
 from lightning_neufair.search.objective import Objective, quadratic_penalty
 
-# The sample holds about this many multiply-adds, within these numbers of rows.
-SAMPLE_WORK = 2e8
-SAMPLE_ROWS = (4_000, 10_000)
 STIFFNESS = 1000.0  # The weight of a squared violation when answers are compared, for each unit of `p`.
 
 
 class SearchState:
     """Steps run on an importance sample of the rows, which estimates the change since the last pass over all."""
 
-    def __init__(self, problem: Problem, p: float, time_limit: float | None, most_drift: float | None = None) -> None:
+    def __init__(self, problem: Problem, search: GradientSearch, most_drift: float | None = None) -> None:
         self.problem = problem
-        self.result = SearchResult(problem, time_limit)
+        self.result = SearchResult(problem, search.time_limit)
         self.objective = objective = Objective(problem, most_drift)
-        self.stiffness = STIFFNESS * p
+        self.stiffness = STIFFNESS * search.p
         self.evaluator, self.rows = problem.evaluator, objective.rows
         self._kept: Tensor | slice = slice(None)
-        wanted = min(max(SAMPLE_WORK / self.evaluator.layout.cost.multiply_adds, SAMPLE_ROWS[0]), SAMPLE_ROWS[1])
+        self.steps, wanted = budget_for(problem.evaluator, search.steps)
         if self.rows.size > 1.25 * wanted:
             chances = _chances(objective.importance(), wanted / self.evaluator.ranks.size)
             by_margin = self.rows.margins[:, 0].argsort(stable=True)

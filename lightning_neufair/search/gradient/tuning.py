@@ -8,7 +8,7 @@ import torch
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.base import Problem, SearchResult
 from lightning_neufair.search.gradient.base import GradientSearch
-from lightning_neufair.search.gradient.descent import DEFAULT_STEPS, descend, rate_for
+from lightning_neufair.search.gradient.descent import descend, rate_for
 from lightning_neufair.search.gradient.state import SearchState
 
 RATE = 0.03  # As a share of the size of a layer's weights.
@@ -27,12 +27,12 @@ class WeightTuning(GradientSearch):
     def run(self, problem: Problem) -> SearchResult:
         evaluator = problem.evaluator
         scales = evaluator.unmasked().to(evaluator.device)
-        state = SearchState(problem, self.p, self.time_limit)
+        state = SearchState(problem, self)
         descend(
             state,
             [torch.zeros_like(weight, dtype=torch.float32) for weight in evaluator.weights],
             [rate_for(weight, RATE * float(weight.float().square().mean().sqrt())) for weight in evaluator.weights],
             lambda deltas: Edit(scales, tuple(deltas)),
-            self.steps or DEFAULT_STEPS,
+            state.steps,
         )
         return state.result
