@@ -1,5 +1,6 @@
 """Each Python interface on small and large inputs, beside the plain work that it is measured against."""
 
+import argparse
 import io
 import subprocess
 import sys
@@ -52,6 +53,41 @@ def repairs():
     yield "`save_report`, with its imports", seconds(result.save_report), "one repair", one
 
 
+def task_rows(task, rows, width):
+    generator = torch.Generator().manual_seed(rows)
+    inputs, _, groups = simulated(rows, 0)
+    amounts = inputs[:, :width] + 0.5 * (2 * groups[:, None] - 1) * (torch.arange(width) % 2 == 0)
+    amounts = amounts + 0.5 * torch.randn(rows, width, generator=generator)
+    targets = {"multiclass": amounts.argmax(dim=1), "multilabel": (amounts > 0).float()}.get(task, amounts)
+    return inputs, targets, groups
+
+
+def tasks():
+    losses = {"multiclass": nn.CrossEntropyLoss(), "multilabel": nn.BCEWithLogitsLoss(), "regression": nn.MSELoss()}
+    for task, width in [("multiclass", 5), ("multiclass", 100), ("multilabel", 5), ("regression", 1)]:
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(138, 128), nn.ReLU(), nn.Linear(128, width))
+        optimizer, (inputs, targets, _) = torch.optim.Adam(model.parameters(), 0.01), task_rows(task, 40_000, width)
+        for part, wanted in zip(inputs.split(200), targets.split(200), strict=True):
+            optimizer.zero_grad()
+            losses[task](model(part), wanted).backward()
+            optimizer.step()
+        sizes = {"multiclass": {"num_classes": width}, "multilabel": {"num_labels": width}}.get(task, {})
+        for rows in (2000, 200_000):
+            data, name = task_rows(task, rows, width), f"{task}, {rows:,} rows by {width}"
+            plain, outputs = seconds(partial(forward_pass, model, [data]), 3), model(data[0]).detach()
+            batches = list(zip(*(column.split(1000) for column in data), strict=True))
+            jobs = {
+                "repair_model": partial(
+                    nf.repair_model, model, batches, task=task, search=nf.GuidedAnnealing(guard=False)
+                ),
+                "audit": lambda data=data, outputs=outputs, task=task: str(nf.audit(outputs, *data[1:], task=task)),
+                "FairnessGap": partial(nf.FairnessGap(scores="logits", task=task, **sizes), outputs, *data[1:]),
+            }
+            for interface, job in jobs.items():
+                yield f"`{interface}`, {name}", seconds(job), "a forward pass", plain
+
+
 class Project(L.LightningModule):
     def __init__(self):
         super().__init__()
@@ -95,9 +131,13 @@ def predictions():
 
 
 def main():
+    parts = {part.__name__: part for part in (repairs, tasks, callbacks, predictions)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    chosen = parser.parse_args().only
     quiet()
     with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
-        timings = [*repairs(), *callbacks(), *predictions()]
+        timings = [line for name in chosen for line in parts[name]()]
     lines = [[name, f"{spent:.3g}", against, f"{spent / plain:.1f}"] for name, spent, against, plain in timings]
     print(markdown(lines, ["", "Seconds", "Against", "Ratio"]))
 

@@ -4,10 +4,14 @@ import argparse
 import random
 import time
 
+import numpy as np
 import torch
 from torch import nn
 
 import lightning_neufair as nf
+
+from common import markdown, quiet
+from speed import simulated
 
 ROWS, BATCH = 2000, 50
 
@@ -96,27 +100,61 @@ def train_head(head, features, labels, lr):
         optimizer.step()
 
 
+class FeatureTransformer(nn.Module):
+    """An FT-Transformer: a token for each of 14 columns, and a class token that the head reads."""
+
+    def __init__(self, columns=14, width=32):
+        super().__init__()
+        self.slopes, self.offsets = (nn.Parameter(0.2 * torch.randn(columns + 1, width)) for _ in range(2))
+        layer = nn.TransformerEncoderLayer(width, 8, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.ReLU(), nn.Linear(width, 1))
+
+    def forward(self, inputs):
+        tokens = nn.functional.pad(inputs, (1, 0))[..., None] * self.slopes + self.offsets
+        return self.head(self.encoder(tokens)[:, 0])
+
+
+def ft_transformer():
+    def table(seeds):
+        return [(x[:, [*range(13), -1]], *rest) for x, *rest in (simulated(250, seed) for seed in seeds)]
+
+    model = FeatureTransformer()
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    for inputs, labels, _ in table(range(1000, 1150)):
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(model(inputs).flatten(), labels.float()).backward()
+        optimizer.step()
+    return model.eval(), table(range(40)), table(range(40, 120)), None
+
+
 @torch.no_grad()
 def measure(model, batches, step):
-    gap, start = nf.FairnessGap(scores="logits"), time.perf_counter()
-    for batch in batches:
-        scores, labels, groups = step(model, batch) if step else (model(batch[0]), *batch[1:])
-        groups = torch.tensor([each == "he" for each in groups]) if step else groups
-        gap.update(getattr(scores, "logits", scores), labels, groups)
-    return float(gap.compute()), float(score(gap.counts, F1)), time.perf_counter() - start
+    start = time.perf_counter()
+    scores, labels, groups = zip(
+        *(step(model, batch) if step else (model(batch[0]), *batch[1:]) for batch in batches), strict=True
+    )
+    seconds, scores = time.perf_counter() - start, [getattr(each, "logits", each) for each in scores]
+    found = nf.audit(torch.cat(scores), torch.cat(labels), np.concatenate(groups), scores="logits")
+    return found.metrics, seconds / found.rows.rows
 
 
 def main():
+    models = {"resnet": resnet, "distilbert": distilbert, "ft_transformer": ft_transformer}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["resnet", "distilbert"])
-    torch.manual_seed(0)
-    model, data, holdout, step = {"resnet": resnet, "distilbert": distilbert}[parser.parse_args().model]()
-    gap, f1, one_pass = measure(model, holdout, step)
-    result = nf.repair_model(model, data, step)
-    new_gap, new_f1, another_pass = measure(model, holdout, step)
-    passes = result.seconds / min(one_pass, another_pass)
-    print(f"Searched {list(result.mask.scales)}: {result.seconds:.1f} s, or {passes:.1f} plain passes.")
-    print(f"Held-out gap {100 * gap:.1f} to {100 * new_gap:.1f} points; F1 {f1:.3f} to {new_f1:.3f}.")
+    parser.add_argument("--only", nargs="+", choices=models, default=list(models))
+    quiet()
+    lines = []
+    for name in parser.parse_args().only:
+        torch.manual_seed(0)
+        model, data, holdout, step = models[name]()
+        before, a_row = measure(model, holdout, step)
+        result = nf.repair_model(model, data, step)
+        after, again = measure(model, holdout, step)
+        passes = result.seconds / (min(a_row, again) * result.searched.rows)
+        figures = f"{100 * before.gap:.1f} to {100 * after.gap:.1f}", f"{before.f1:.3f} to {after.f1:.3f}"
+        lines.append([name, f"{result.searched.rows:,}", f"{result.seconds:.1f}", f"{passes:.1f}", *figures])
+    print(markdown(lines, ["", "Rows", "Seconds", "Plain passes", "Held-out gap", "F1"]))
 
 
 if __name__ == "__main__":

@@ -57,23 +57,33 @@ def oxonfair_blind(model, training, fitting, test, floor):
     """OxonFair's deep variant: a second head guesses the group from the last hidden layer, so inference needs none."""
     with torch.no_grad():
         hidden = [model.network[:-1](rows[0]) for rows in (training, fitting, test)]
-        hidden = [nn.functional.pad(each, (0, 1), value=1).double() for each in hidden]
-        known = training[2] >= 0
-        # OxonFair asks for a head trained with a squared loss, which has a closed form.
-        head = torch.linalg.lstsq(hidden[0][known], training[2][known, None].double(), driver="gelsd").solution
-        outputs = [
-            torch.cat([model(rows[0])[:, None], each @ head], dim=1).numpy()
-            for rows, each in zip((fitting, test), hidden[1:], strict=True)
-        ]
-    # Rows outside the two groups form a third, so that the floor is on everyone's F1, as NeuFair's is.
-    labels, groups = fitting[1].numpy(), fitting[2].numpy() % 3
-    predictor = oxonfair.DeepFairPredictor(labels, outputs[0], groups)
-    gap = MaxGroupMetrics(
-        *(_FirstTwoGroups(rate.func, rate.name, False) for rate in (true_pos_rate, true_neg_rate)), "equalized odds"
+        margins = [model(rows[0]) for rows in (fitting, test)]
+    return oxonfair_margins(margins, hidden[1:], *fitting[1:], floor=floor, head_rows=(hidden[0], training[2]))
+
+
+def oxonfair_margins(margins, hidden, labels, groups, metric="equalized_odds", floor=0.98, head_rows=None):
+    """The same from the margins and the last hidden layer of the fitting and the test rows."""
+
+    def with_ones(values):
+        return nn.functional.pad(values, (0, 1), value=1).double()
+
+    features, known = head_rows or (hidden[0], groups)
+    # OxonFair asks for a head trained with a squared loss, which has a closed form.
+    head = torch.linalg.lstsq(
+        with_ones(features[known >= 0]), known[known >= 0, None].double(), driver="gelsd"
+    ).solution
+    fitting, test = (
+        torch.cat([own[:, None], with_ones(each) @ head], dim=1).numpy()
+        for own, each in zip(margins, hidden, strict=True)
     )
-    original = f1(labels, outputs[0][:, 0] > 0, groups)
-    predictor.fit(equalized_odds_max if groups.max() < 2 else gap, f1, floor * float(np.squeeze(original)))
-    return np.asarray(predictor.predict(outputs[1]))
+    # Rows outside the two groups form a third, so that the floor is on everyone's F1, as NeuFair's is.
+    labels, groups = labels.numpy(), groups.numpy() % 3
+    predictor = oxonfair.DeepFairPredictor(labels, fitting, groups)
+    rates = [_FirstTwoGroups(rate.func, rate.name, False) for rate in (true_pos_rate, true_neg_rate)]
+    gap = equalized_odds_max if groups.max() < 2 else MaxGroupMetrics(*rates, "equalized odds")
+    original = f1(labels, fitting[:, 0] > 0, groups)
+    predictor.fit(gap if metric == "equalized_odds" else rates[1], f1, floor * float(np.squeeze(original)))
+    return np.asarray(predictor.predict(test))
 
 
 class _FirstTwoGroups(BaseGroupMetric):

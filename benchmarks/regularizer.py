@@ -94,10 +94,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--jobs", type=int, default=-1)
+    parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
     options = parser.parse_args()
-    calls = [partial(one_case, schema, seed) for seed in range(options.seeds) for schema in TASKS]
+    tasks = options.only
+    calls = [partial(one_case, schema, seed) for seed in range(options.seeds) for schema in tasks]
     results = in_parallel(calls, options.jobs)
-    by_task = {schema: results[index :: len(TASKS)] for index, schema in enumerate(TASKS)}
+    by_task = {schema: results[index :: len(tasks)] for index, schema in enumerate(tasks)}
     names = [
         "unmodified",
         "reweighing",
@@ -112,8 +114,8 @@ def main():
         [name, *(mean([case[name][which] for case in cases], 3) for cases in by_task.values() for which in range(3))]
         for name in names
     ]
-    print(markdown(lines, ["", *(f"{schema} {figure}" for schema in TASKS for figure in ("gap", "accuracy", "F1"))]))
-    for schema in TASKS:
+    print(markdown(lines, ["", *(f"{schema} {figure}" for schema in tasks for figure in ("gap", "accuracy", "F1"))]))
+    for schema in tasks:
         print(f"{schema}: the regulariser adds {overhead(schema) - 1:.0%} to an epoch")
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from lightning_neufair.inference.modes import differentiating, evaluating
+from lightning_neufair.metrics.counts import Counts
 from lightning_neufair.repair.options import RepairOptions
 from lightning_neufair.repair.repair import Repair
 from lightning_neufair.support.process_group import ProcessGroup
@@ -39,3 +40,9 @@ def count(logits, rows):
     counts = np.zeros((int(rows[2].max()) + 2, 2, 2), dtype=int)
     np.add.at(counts, (rows[2].numpy(), rows[1].numpy(), (logits > 0).long().numpy()), 1)
     return counts[None, None, None]
+
+
+def counts_of(joint):
+    """The tables before, after and unchanged, from [group, label, decision before, decision after]."""
+    tables = joint.sum(axis=3), joint.sum(axis=2), joint.diagonal(0, 2, 3)
+    return tuple(Counts(table[None, None, None]) for table in tables)

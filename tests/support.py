@@ -14,8 +14,6 @@ from fairlearn.metrics import equalized_odds_difference
 from sklearn.metrics import f1_score
 from torch import nn
 
-from lightning_neufair.metrics.counts import Counts
-
 ROOT = Path(__file__).resolve().parent.parent
 INPUTS = 6
 
@@ -119,9 +117,3 @@ def loans(rows=1500, seed=0):
 
 LOANS = ["dataset=table", "dataset.path=loans.csv", "dataset.target=approved", "dataset.positive=yes"]
 LOANS += ["dataset.protected=sex", "trainer.max_epochs=4"]
-
-
-def counts_of(joint):
-    """The tables before, after and unchanged, from [group, label, decision before, decision after]."""
-    tables = joint.sum(axis=3), joint.sum(axis=2), joint.diagonal(0, 2, 3)
-    return tuple(Counts(table[None, None, None]) for table in tables)

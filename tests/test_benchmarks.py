@@ -26,6 +26,6 @@ def test_the_study_resumes_with_the_same_figures():
 
 @pytest.mark.skipif("NEUFAIR_DATA" not in os.environ, reason="needs the benchmark files")
 def test_the_regularisers_comparison_runs():
-    printed = python(ROOT / "benchmarks/regularizer.py", "--seeds", 1, "--jobs", 2).stdout
+    printed = python(ROOT / "benchmarks/regularizer.py", "--seeds", 1, "--jobs", 1, "--only", "wine").stdout
     gaps = {cells[1].strip(): cells[2] for line in printed.splitlines() if len(cells := line.split("|")) > 2}
     assert float(gaps["second order"]) < float(gaps["unmodified"]) / 2

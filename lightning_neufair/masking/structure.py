@@ -144,11 +144,12 @@ class Structure:
                 weight = shapes[call.inputs[1]]
                 depth = weight[0] if call.name == "transposed_linear" else prod(weight[1:])
             elif call.name in MIXING:
-                weights = sum(prod(shapes[slot]) for slot in call.inputs if slot in self.trace.weights)
-                inner = shapes[call.inputs[0]][-2 if call.name in ATTENTIONS else -1 :][:1]
-                depth = weights / prod(shapes[call.inputs[0]][-1:]) + 2 * prod(inner) * (
-                    call.name in ATTENTIONS | PRODUCTS
+                first = shapes[call.inputs[0]]
+                depth = sum(prod(shapes[slot]) for slot in call.inputs if slot in self.trace.weights) / max(
+                    prod(first[-1:]), 1
                 )
+                if call.name in ATTENTIONS | PRODUCTS:  # Over the tokens twice, or over the inner axis.
+                    depth += 2 * first[-2] if call.name in ATTENTIONS else prod(first[-1:])
             work += size * (1 + depth)
             values += size * (call.name not in RESHAPES | AXIS_MOVES and "dropout" not in call.name)
         return ComputeCost(work, values)

@@ -55,6 +55,7 @@ def check_model(scorer: Scorer, batches: Iterable[Any], options: RepairOptions) 
     for batch in batches:
         if scored := scorer.checked(batch, AttributeNumbering()):
             options.criteria_for(scorer.task)
+            scorer.task.labels(scored.targets)
             layout = find_layout(scorer, batch, options.layers, options.chosen_search.needs_hidden_units)
             again, first = finite(scorer.margins(batch).cpu()), finite(scorer.task.margins(scored.scores))
             if not agree(again, first, GPU_ROUNDING):

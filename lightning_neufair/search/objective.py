@@ -26,6 +26,7 @@ NORM = 4  # The order of the norm that stands in for the largest difference betw
 # The distance is the divergence from the original probabilities, as a share of the information in them.
 ANCHOR = 0.028  # Its weight, against the gap as a fraction.
 ANCHOR_DISTANCE = 0.12  # The weight has doubled at this distance, so that a large gap cannot buy a ruined ranking.
+CLASSES_ANCHOR = 3  # A factor on that weight. Several classes hold more information, and have more close calls.
 ANCHOR_LOSS = 0.02  # A `t` that allows a larger loss than this weakens the anchor in proportion.
 Penalty = Callable[[Tensor], Tensor]  # Of each violation.
 
@@ -41,6 +42,7 @@ class Objective:
         self.most_drift = most_drift if problem.output.can_scale else MOST_CALIBRATION_DRIFT / 2
         self.most_drift = self.most_drift if self.task.has_temperature else None
         self.anchor = ANCHOR * ANCHOR_LOSS / max(1 - problem.t, ANCHOR_LOSS)
+        self.anchor *= CLASSES_ANCHOR if self.task.classes > 2 else 1
         self.rows = rows = Rows.of(problem)
         # The divergence of the best constant from the original probabilities.
         constant = self.task.margins_of(self.ranks.sum(rows.total(self.task.predictions(rows.margins))) / rows.size)

@@ -86,7 +86,7 @@ def swish(x):
     return x * torch.sigmoid(x)
 
 
-FEED_FORWARD = {"encoder.layers.0.linear2": 24, "encoder.layers.1.linear2": 24}
+LAST_BLOCK = {"encoder.layers.1.self_attn.out_proj": 2, "encoder.layers.1.linear2": 24, "out": 8}
 BOTH = {"b": 16, "out": 16}
 MODELS = {
     "sigmoid": (lambda: mlp(16, 12, activation=nn.Sigmoid), {"2": 16, "4": 12}),
@@ -113,8 +113,8 @@ MODELS = {
     "residual_stream": (lambda: three(residual_stream, c=nn.Linear(16, 16), norm=nn.LayerNorm(16)), {"c": 16}),
     "cnn_flattened": (lambda: convolutional(lambda h: h.view(h.size(0), -1), 40), {"body.4": 8, "out": 10}),
     "cnn_pooled": (lambda: convolutional(lambda h: h.mean(dim=(2, 3)), 10), {"body.4": 8, "out": 10}),
-    "transformer": (lambda: transformer(True), FEED_FORWARD),
-    "transformer_sequence_first": (lambda: transformer(False), FEED_FORWARD),
+    "transformer": (lambda: transformer(True), LAST_BLOCK),
+    "transformer_sequence_first": (lambda: transformer(False), LAST_BLOCK),
 }  # fmt: skip
 
 
@@ -198,11 +198,6 @@ def test_layers_that_cannot_be_folded_are_left_out_and_refused_by_name(build, wh
         nf.repair_model(model, batches(ROWS), layers=["b"], scores="logits")
     if why != "also used outside":
         assert list(nf.repair_model(model, batches(ROWS), search=nf.SingleNeuron(t=0.5)).mask.scales) == ["out"]
-
-
-def test_attentions_output_projection_is_refused():
-    with pytest.raises(ValueError, match="no effect"):
-        nf.repair_model(transformer(True), batches(ROWS), layers="encoder.layers.1.self_attn.out_proj")
 
 
 def test_a_model_without_hidden_units_is_refused():

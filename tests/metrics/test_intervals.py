@@ -8,7 +8,7 @@ from lightning_neufair.metrics.criteria import Criteria
 from lightning_neufair.metrics.intervals import gap_interval
 from lightning_neufair.metrics.scores import ScoreQuality
 
-from support import counts_of
+from problems import counts_of
 
 
 def interval_of(counts):

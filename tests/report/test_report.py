@@ -12,7 +12,8 @@ import torch
 
 import lightning_neufair as nf
 
-from support import batches, biased_model, counts_of, decisions, oracle, population, same_weights
+from problems import counts_of
+from support import batches, biased_model, decisions, oracle, population, same_weights
 
 ROWS, UNSEEN = population(2000, seed=1), population(6000, seed=2)
 SEARCH = nf.GuidedAnnealing(steps=60)
@@ -82,7 +83,7 @@ def test_group_values_stay_text_and_the_page_is_self_contained():
     assert names[0] in page.text
     assert "{{7*7}}" in page.text
     assert "\x1b" not in str(result)
-    assert len(page.sources) == 3
+    assert len(page.sources) == 4
     for source in page.sources:
         drawing = ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")))
         assert not any("script" in element.tag for element in drawing.iter())

@@ -55,3 +55,10 @@ def test_a_version_1_run_is_saved_again_without_its_rows_and_path(tmp_path):
     pd.testing.assert_frame_equal(again.predict(table), run.predict(table))
     assert (again.training.path, again.training.splits.tolist()) == (run.training.path, run.training.splits.tolist())
     assert "'path'" not in repr(torch.load(tmp_path / "model.ckpt", weights_only=True))
+
+
+def test_a_version_2_record_gives_the_figures_that_it_did():
+    rows = nf.load_result(VERSION_2 / "record.ckpt").holdout
+    found = rows.before.gap, rows.after.gap, rows.after.f1, rows.changed, rows.threshold_only.gap
+    assert found == pytest.approx((0.100236, 0.019112, 0.807076, 194, 0.117696), abs=1e-6)
+    assert rows.intervals["gap"].change == pytest.approx((-0.144716, -0.008143), abs=1e-4)

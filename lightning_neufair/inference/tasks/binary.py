@@ -14,7 +14,7 @@ from lightning_neufair.support.errors import InputError
 
 BOTH_SPELLINGS = (
     "The labels hold both 0 and -1, so -1 may be a class or a missing label. Pass ignore_index=-1 if it is missing, "
-    "or convert the labels to 0 and 1."
+    "or make each label 0 or 1."
 )
 
 

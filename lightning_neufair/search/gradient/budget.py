@@ -6,7 +6,7 @@ from lightning_neufair.forward.chunks import Replay
 from lightning_neufair.forward.evaluator import Evaluator
 
 STEPS, FEWEST_STEPS = 160, 40
-STEPS_FOR_SEVERAL = 2  # A task that is not binary has more rates to match, and gets this many times the steps.
+STEPS_FOR_SEVERAL = 2  # A task that is not binary has more rates to match, and needs finer steps.
 # The sample holds about this many multiply-adds, within these numbers of rows. A dear model gets fewer still.
 SAMPLE_WORK = 2e8
 SAMPLE_ROWS, FEWEST_ROWS = (4_000, 10_000), 1_000
@@ -22,6 +22,11 @@ class Budget(NamedTuple):
     sample_rows: float
 
 
+def fineness(evaluator: Evaluator) -> int:
+    """How many times more steps a task gets, each as many times shorter."""
+    return 1 if evaluator.task.name == "binary" else STEPS_FOR_SEVERAL
+
+
 def budget_for(evaluator: Evaluator, steps: int | None) -> Budget:
     """A number of steps that was asked for is kept."""
     layout, ranks = evaluator.layout, evaluator.ranks
@@ -34,7 +39,7 @@ def budget_for(evaluator: Evaluator, steps: int | None) -> Budget:
     rows, work = map(sum, zip(*ranks.gather((evaluator.rows, work)), strict=True))
     allowed = max(PASSES * rows * layout.whole_cost.work, LEAST_WORK) / (work / rows)  # In rows.
     sample = min(max(SAMPLE_WORK / layout.cost.multiply_adds, SAMPLE_ROWS[0]), SAMPLE_ROWS[1], rows)
-    wanted = steps or STEPS * (1 if evaluator.task.name == "binary" else STEPS_FOR_SEVERAL)
+    wanted = steps or STEPS * (fineness(evaluator))
     # A shortfall is shared between the steps and the rows.
     share = min(1, allowed / (wanted * (PASSES_A_STEP * sample + FULL_PASSES_A_STEP * rows)))
     sample = max(sample * share**0.5, min(sample, FEWEST_ROWS))

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_neufair.forward.evaluator import Evaluator
 from lightning_neufair.forward.masked import NotDifferentiable, gradient
 from lightning_neufair.masking.edit import Edit
+from lightning_neufair.search.gradient.budget import fineness
 from lightning_neufair.search.gradient.state import SearchState
 
 STEPS_PER_PASS = 16  # Between passes over all rows.
@@ -65,6 +66,7 @@ def descend(
     free = state.spread.new_tensor([output.can_scale] * task.gains + [output.can_shift] * task.width)
     correction = torch.zeros_like(free)
     point, rates = [*parameters, correction], [*rates, CORRECTION_RATE]
+    pace = 1 / fineness(state.evaluator)
     # torch.optim would take a second to import its compiler.
     means, squares = ([torch.zeros_like(each) for each in point] for _ in range(2))
 
@@ -94,7 +96,7 @@ def descend(
         for value, slope, mean, square, rate in zip(point, slopes, means, squares, rates, strict=True):
             mean.lerp_(slope, max(1 - BETAS[0], 1 / (step + 1)))
             square.lerp_(slope.square(), max(1 - BETAS[1], 1 / (step + 1)))
-            value.addcdiv_(rate * mean, square.sqrt() + 1e-8, value=-schedule)
+            value.addcdiv_(rate * mean, square.sqrt() + 1e-8, value=-schedule * pace)
         project((step + 1) / steps)
         state.result.steps += 1
         if state.result.steps % STEPS_PER_PASS == 0 and state.result.steps < steps:
