@@ -148,7 +148,7 @@ def small_cells(rows: Comparison) -> list[str]:
         name, own = f"'{group_name(group)}'", (slice(None), attribute, slice(None), number)
         if len(few := np.argwhere(~rates.enough_rows[own])):
             which = f"its {rate_title(rows, *few[0])}" if len(few) == 1 else f"{len(few):,} of its rates"
-            which = "every rate" if not rates.enough_rows[own].any() else which
+            which = "every compared rate" if not rates.enough_rows[own].any() else which
             left_out.append(f"{name} ({counted(rows.before.rates[group].rows, 'row')}), {which}")
         sizes = np.where(rates.enough_rows[own], rates.sizes[own], np.inf)
         if sizes.min() < SMALL_CELL:

@@ -23,7 +23,7 @@ def decimal(value: float, sign: str = "") -> str:
 
 def amount(value: float, sign: str = "") -> str:
     """In the target's own units, which may be of any size."""
-    return f"{value:{sign},.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:{sign}.4g}"
+    return f"{value:{sign},.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:{sign}#.4g}"
 
 
 def style_of(score: str) -> Callable[..., str]:

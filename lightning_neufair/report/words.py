@@ -73,7 +73,10 @@ def gate(rows: Comparison | None, max_gap: float | None) -> str:
     if rows.is_within(max_gap):
         high = (rows.intervals["gap"].after or rows.intervals["gap"].before).high
         doubt = f", though its 95% interval reaches {points(high)}" * (high > max_gap)
-        return f"Passed: the gap of {100 * rows.after.gap:.2f} is within the {limit}{doubt}."
+        few = " It leaves out rates over too few rows." * (
+            not rows.after.compared[rows.criteria.metric.name].judged.all()
+        )
+        return f"Passed: the gap of {100 * rows.after.gap:.2f} is within the {limit}{doubt}.{few}"
     if not rows.after.gap > max_gap:
         return f"Not passed: these rows give no gap that can be held to the {limit}."
     return f"Not passed: the gap of {100 * rows.after.gap:.2f} is over the {limit}."

@@ -79,7 +79,9 @@ def test_one_person_neither_decides_the_headline_nor_is_told_of(scored):
     for label, decision in np.ndindex(2, 2):
         found = nf.audit([decision, *decided[1:]], [label, *labels[1:]], groups, favorable=1)
         assert found.gap == nf.audit(decided[1:], labels[1:], groups[1:]).gap
-        assert "'other' (1 row), every rate" in " ".join(str(found).split()) and "too few rows" in found.to_html()
+        assert (
+            "'other' (1 row), every compared rate" in " ".join(str(found).split()) and "too few rows" in found.to_html()
+        )
         pages.add(json.dumps([found.to_dict()["groups"], found.cautions, str(found).splitlines()[-3]]))
     assert len(pages) == 1
 

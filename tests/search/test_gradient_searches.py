@@ -203,3 +203,12 @@ def test_a_linear_model_is_pointed_to_tuning_which_repairs_it():
     result.mask.save("tuned.mask")
     nf.NeuronMask.load("tuned.mask").undo(model)
     assert same_weights(model, original)
+
+
+@pytest.mark.parametrize("kind", [nf.Rescaling, nf.WeightTuning])
+def test_a_descent_that_ends_past_a_floor_retreats_to_an_answer(kind):
+    """Without a penalty, nothing keeps it inside."""
+    result = nf.repair_model(
+        biased_model(bias=3.0), [population(4000, 1, bias=3.0)], search=kind(p=0, steps=16, t=0.99)
+    )
+    assert result.repaired and all(result.searched.floors_held(0.99).values())

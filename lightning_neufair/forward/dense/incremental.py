@@ -14,6 +14,7 @@ from lightning_neufair.forward.chunks import Replay
 from lightning_neufair.forward.counter import CALL_OVERHEAD, MaskCounter
 from lightning_neufair.forward.dense import kernels
 from lightning_neufair.forward.dense.chain import DenseLayer, dense_chain
+from lightning_neufair.forward.dense.threads import ThreadChoice
 from lightning_neufair.forward.evaluator import Evaluator
 
 FLIPS_BETWEEN_REFRESHES = 512  # Rounding drifts under repeated updates.
@@ -26,7 +27,13 @@ def fastest_counter(evaluator: Evaluator) -> Iterator[MaskCounter]:
     chain = dense_chain(evaluator) if evaluator.targets.is_plain else None
     if chain and 8 * evaluator.rows * sum(dense.weight.shape[1] for dense in chain) <= evaluator.memory:
         with threadpool_limits(1, user_api="blas"):  # The kernels share out the rows themselves.
-            yield IncrementalCounter(evaluator, chain)
+            counter = IncrementalCounter(evaluator, chain)
+            threads = counter.threaded and numba.get_num_threads()
+            try:
+                yield counter
+            finally:
+                if threads:
+                    numba.set_num_threads(threads)
     else:
         yield MaskCounter(evaluator)
 
@@ -67,6 +74,7 @@ class IncrementalCounter(MaskCounter):
         self.edges = np.array(edges) + part_rows * np.arange(parts)[:, None]
         self.bounds, self.ends = np.arange(parts + 1) * part_rows, np.zeros(parts, dtype=np.int64)
         self.threaded = parts > 1
+        self.thread_choice = ThreadChoice(min(parts, numba.config.NUMBA_NUM_THREADS))
         depths = {dense.masked_layer: depth for depth, dense in enumerate(chain)}
         masked_layers = evaluator.layout.masked_layers
         self.places = [
@@ -110,6 +118,8 @@ class IncrementalCounter(MaskCounter):
         return self.table
 
     def counts_after(self, unit: int) -> np.ndarray:
+        if self.threaded:
+            self.thread_choice.tick()
         self._try(unit)
         kernels.count(self.trial, self.edges, self.table_by_cell)
         return self.table

@@ -14,6 +14,7 @@ from lightning_neufair.search.gradient.state import SearchState
 
 STEPS_PER_PASS = 16  # Between passes over all rows.
 PATIENCE = 3  # Passes without a better answer, after which the rate falls to zero within two more.
+RETREATS, RETREAT = 6, 0.3  # How often, and by what share of the way back.
 WARMUP_STEPS = 5
 CORRECTION_RATE = 0.01
 SOFTNESS = 0.005  # The augmented Lagrangian's share of the full stiffness.
@@ -66,6 +67,7 @@ def descend(
     free = state.spread.new_tensor([output.can_scale] * task.gains + [output.can_shift] * task.width)
     correction = torch.zeros_like(free)
     point, rates = [*parameters, correction], [*rates, CORRECTION_RATE]
+    start = [each.clone() for each in point]
     pace = 1 / fineness(state.evaluator)
     # torch.optim would take a second to import its compiler.
     means, squares = ([torch.zeros_like(each) for each in point] for _ in range(2))
@@ -105,4 +107,12 @@ def descend(
             stalled = history and state.result.steps - history[-1].step >= PATIENCE * STEPS_PER_PASS
             if stalled and steps - step > 3 * STEPS_PER_PASS:
                 steps, decay = step + 1 + 2 * STEPS_PER_PASS, 2 * STEPS_PER_PASS / schedule
-    return examine()
+    last = examine()
+    # A large gap can hold the descent just past a bound. A shorter way in the same direction is then an answer.
+    for _ in range(RETREATS * answers):
+        if state.result.candidates:
+            break
+        for value, origin in zip(point, start, strict=True):
+            value.lerp_(origin, RETREAT)
+        last = examine()
+    return last
