@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import lightning_neufair as nf
+from lightning_neufair.search.gradient import budget
 
 from common import markdown, quiet
 from peers import oxonfair_margins
@@ -110,6 +111,7 @@ def main():
     parser.add_argument("--layers", action="store_true", help="Also search the last block, beyond the head.")
     options = parser.parse_args()
     quiet()
+    budget.LEAST_WORK = 4e12  # `Top` gets the budget that a pass through the whole encoder would give it.
 
     def method(**settings):
         return lambda *given: repaired(*given, **settings)

@@ -1,4 +1,4 @@
-"""Make a trained PyTorch classifier fairer in seconds, without retraining."""
+"""Make a trained PyTorch model fairer in seconds, without retraining."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

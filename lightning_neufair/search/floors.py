@@ -73,13 +73,14 @@ class Floors:
         places, slopes, intercepts, error_weights = [], [], [], []
         for is_actual, constraints in enumerate(by_labels):
             for each in constraints:
+                margin = MARGIN / (2 if each.score == "mse" else 1)  # Which no soft decision stands in for.
                 unit = np.nan_to_num(each.unit, nan=np.inf)
                 effects = self._effects(each.score, tables[1]) / unit[:, None] * (not is_actual)
                 for sign, bound in ((-1, each.low), (1, each.high)):
                     if not np.isinf(bound).all():
                         places.append(2 * self.names.index(each.score) + is_actual)
                         slopes.append(sign / unit)
-                        intercepts.append(np.nan_to_num(MARGIN - sign * bound / each.unit, nan=-1))
+                        intercepts.append(np.nan_to_num(margin - sign * bound / each.unit, nan=-1))
                         error_weights.append(effects**2)
         like = original["actual"]
         self._places = torch.tensor(places, device=like.device)

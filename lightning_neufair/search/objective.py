@@ -27,6 +27,7 @@ NORM = 4  # The order of the norm that stands in for the largest difference betw
 ANCHOR = 0.028  # Its weight, against the gap as a fraction.
 ANCHOR_DISTANCE = 0.12  # The weight has doubled at this distance, so that a large gap cannot buy a ruined ranking.
 CLASSES_ANCHOR = 3  # A factor on that weight. Several classes hold more information, and have more close calls.
+CHANGE_PRICE = 2.0  # There, the share of decisions changed has a price too, as a multiple of the weight.
 ANCHOR_LOSS = 0.02  # A `t` that allows a larger loss than this weakens the anchor in proportion.
 Penalty = Callable[[Tensor], Tensor]  # Of each violation.
 
@@ -60,6 +61,9 @@ class Objective:
             decisions = wide + (decisions - wide.detach())
         sums = {name: counter.table(decisions) for name, counter in rows.counters.items()}
         sums["distance"] = task.divergence(rows.margins, margins) @ rows.weights / self._information
+        if task.classes > 2:
+            own = task.decisions(rows.margins).expand(len(margins), -1, -1)
+            sums["kept"] = decisions[:, :, 0].gather(2, own)[..., 0] @ rows.weights / rows.size
         sums |= floor_statistics(rows, margins, spread)
         if self.most_drift is not None:
             now, weights = task.predictions(margins), (rows.weights / rows.size / task.width)[:, None, None]
@@ -88,6 +92,7 @@ class Objective:
     def loss(self, sums: Statistics, penalty: Penalty) -> Tensor:
         differences, violations = self.residuals(sums)
         anchor = self.anchor * sums["distance"] * (1 + sums["distance"] / ANCHOR_DISTANCE)
+        anchor = anchor - CHANGE_PRICE * self.anchor * sums.get("kept", 0)
         return self._gap(differences.square()) + penalty(violations).sum(dim=1) + anchor
 
     def curvatures(self, sums: Statistics, rows: Rows, margins: Tensor, stiffness: float) -> tuple[Tensor, Tensor]:

@@ -100,7 +100,7 @@ def test_each_architecture_and_lora_give_the_reported_figures_after_a_reload():
         base.save_pretrained(f"{folder}-base")
         config = peft.LoraConfig(r=4, target_modules="all-linear", exclude_modules=["classifier"], modules_to_save=head)
         model = trained(name, peft.get_peft_model(base, config))
-        result = repaired(name, model, nf.GuidedAnnealing if head else nf.WeightTuning)
+        result = repaired(name, model) if head else repaired(name, model, nf.WeightTuning, layers="*")
         assert all("lora_" in layer or "modules_to_save" in layer for layer in result.mask.changed_layers)
         save(folder, name, model, result, f"{folder}-base")
     with pytest.raises(ValueError, match="save_pretrained does not write.*merge_and_unload"):
