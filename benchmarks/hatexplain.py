@@ -111,7 +111,7 @@ def main():
     parser.add_argument("--layers", action="store_true", help="Also search the last block, beyond the head.")
     options = parser.parse_args()
     quiet()
-    budget.LEAST_WORK = 4e12  # `Top` gets the budget that a pass through the whole encoder would give it.
+    budget.LEAST_WORK = 1e12  # A quarter of what passes through the whole encoder would earn. The head needs less.
 
     def method(**settings):
         return lambda *given: repaired(*given, **settings)

@@ -9,16 +9,21 @@ import torch
 
 from lightning_neufair.cli import runs
 from lightning_neufair.cli.config import AuditConfig
+from lightning_neufair.metrics.rates import FEWEST_ROWS
 from lightning_neufair.repair.audit import audit as audit_arrays
 from lightning_neufair.report.audit import AuditResult
 from lightning_neufair.support.checks import counted
 from lightning_neufair.support.errors import InputError, UserError
 from lightning_neufair.tabular.config import DatasetConfig, as_list
-from lightning_neufair.tabular.features.merging import check_options
+from lightning_neufair.tabular.features.groups import Groups
+from lightning_neufair.tabular.features.merging import check_options, merged_values, place_of
 from lightning_neufair.tabular.features.targets import Classes, read_numbers
+from lightning_neufair.tabular.features.text import find_column
 from lightning_neufair.tabular.io.non_records import describe
 from lightning_neufair.tabular.io.reading import checksum, read_table
 from lightning_neufair.tabular.rows import Outcomes
+
+UNEVEN_LOSS = 0.05  # Between two groups' shares of rows left out.
 
 
 def audit(options: AuditConfig) -> bool | None:
@@ -65,8 +70,13 @@ def _audit(table: pd.DataFrame, options: AuditConfig) -> AuditResult:
     outcomes = Outcomes.read(table, classes, config, all_present=True)
     outputs, kind = _outputs(table, config, options, classes)
     rows, notes = (outcomes.labels >= 0) & ~np.isnan(outputs), outcomes.notes
-    if unscored := int((np.isnan(outputs) & (outcomes.labels >= 0)).sum()):
-        notes = [*notes, f"Left out: {counted(unscored, 'row')} with no {options.score or options.decision!r}."]
+    if (unscored := np.isnan(outputs) & (outcomes.labels >= 0)).any():
+        column = options.score or options.decision
+        notes = [*notes, f"Left out: {counted(int(unscored.sum()), 'row')} with no {column!r}."]
+    notes = notes + _uneven_losses(outcomes.groups, rows)
+    if kind == "raw":
+        ends = f"{np.nanmin(outputs):g} to {np.nanmax(outputs):g}"
+        notes.append(f"{options.score!r} runs from {ends}, so it and the threshold are points and not probabilities.")
     if not outcomes.groups.can_compare(rows):
         raise InputError("An audit needs rows from two groups or more. Check protected=, cuts= and groups=.")
     targets, groups, *weights = outcomes[torch.from_numpy(rows)]
@@ -93,8 +103,17 @@ def _classes(table: pd.DataFrame, config: DatasetConfig, options: AuditConfig) -
     if options.target is not None or options.task == "regression":
         column, classes = options.target, Classes.find(table, replace(config, target=options.target or options.score))
     elif options.decision is not None:
-        own = replace(config, target=options.decision, positive=options.selected or options.positive)
-        column, classes = options.decision, Classes.find(table, own)
+        if options.task == "binary":
+            selected = options.selected or options.positive
+            if selected is None:
+                raise InputError(f"Say which value of {options.decision!r} selects a person with selected=.")
+            is_good = (
+                None if options.favorable is None else _is_value(table, config, options.decision, options.favorable)
+            )
+            was_selected = _is_value(table, config, options.decision, selected)
+            favorable = None if is_good is None else int(np.array_equal(is_good, was_selected, equal_nan=True))
+            return Classes(["0", "1"], favorable), [f"{options.decision} {sign} {selected}" for sign in ("≠", "=")]
+        column, classes = options.decision, Classes.find(table, replace(config, target=options.decision))
     elif options.favorable in (None, "0", "1"):
         favorable = None if options.favorable is None else int(options.favorable)
         return Classes(["0", "1"], favorable), ["a low score", "a high score"]
@@ -108,14 +127,13 @@ def _outputs(
 ) -> tuple[np.ndarray, str | None]:
     """The model's column as numbers, with NaN where it is empty, and their kind."""
     if options.decision is not None:
-        own = replace(config, target=options.decision, positive=options.selected, favorable=None)
+        if options.task == "binary" and (options.selected or options.target is None):
+            return _is_value(table, config, options.decision, options.selected or options.positive), "decisions"
         try:
-            decisions = (Classes.find(table, own) if options.selected else classes).labels(table, own)
+            decisions = classes.labels(table, replace(config, target=options.decision))
         except InputError as error:
             advice = " Say which decision predicts the positive value with selected=." * (options.task == "binary")
-            raise InputError(
-                str(error).replace("The target", "The decision") + advice * (not options.selected)
-            ) from error
+            raise InputError(str(error).replace("The target", "The decision") + advice) from error
         return np.where(decisions < 0, np.nan, decisions), "decisions"
     scores = read_numbers(table, options.score, options.decimal, "score")
     if options.task == "regression":
@@ -127,3 +145,23 @@ def _outputs(
             f"{options.score!r} is not a probability. Say above which score the decision is 1 with threshold=."
         )
     return scores, "raw"
+
+
+def _is_value(table: pd.DataFrame, config: DatasetConfig, column: str, value: str) -> np.ndarray:
+    """1 where a column has the value, 0 where it has any other, and NaN where it is empty."""
+    values = merged_values(table, find_column(table.columns, column, "decision"), config)
+    return np.where(values.codes < 0, np.nan, values.codes == place_of(values, value, f"The option for {column!r}"))
+
+
+def _uneven_losses(groups: Groups, used: np.ndarray) -> list[str]:
+    """Rows that are missing mostly from one group can hide a gap."""
+    notes = []
+    for attribute in groups.attributes.values():
+        sizes, lost = (np.bincount(attribute.codes + 1, each, len(attribute.names) + 1)[1:] for each in (None, ~used))
+        shares = np.where(sizes >= FEWEST_ROWS, lost / sizes.clip(min=1), np.nan)
+        if np.fmax.reduce(shares) - np.fmin.reduce(shares) > UNEVEN_LOSS:
+            most, least = (
+                f"{shares[at]:.0%} of {attribute.names[at]}" for at in (np.nanargmax(shares), np.nanargmin(shares))
+            )
+            notes.append(f"The rows left out are {most} and {least}, which can hide a gap or make one.")
+    return notes

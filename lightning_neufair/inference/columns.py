@@ -93,7 +93,7 @@ def group_key(value: Any) -> Hashable:
         return str(value)
     raise InputError(
         f"A group value is missing or unusable ({value!r}); groups are numbers, booleans, strings or bands. Give such "
-        "rows a value of their own, and name the groups to compare with groups=."
+        "rows a value of their own, and name the groups to compare with groups= (in an audit, compared=)."
     )
 
 

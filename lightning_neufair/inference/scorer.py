@@ -60,7 +60,8 @@ class Scorer:
                     f"{type(output).__name__}."
                 )
             scores = score_tensor(output[0])
-            if scores.ndim == 1 and len(scores) > 1 and np.shape(output[1]) in ((), (1,), (1, 1)):
+            one_row = [(), (1,), (1, 1), *[(1, *scores.shape)] * (hasattr(self, "task") and self.task.width > 1)]
+            if scores.ndim == 1 and len(scores) > 1 and np.shape(output[1]) in one_row:
                 scores = scores[None]  # One row's logits, after a squeeze.
         return StepOutput(scores, *output[1:])
 

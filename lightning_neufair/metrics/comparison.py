@@ -121,7 +121,7 @@ class Comparison:
         ]
 
     def is_within(self, max_gap: float) -> bool:
-        return self.after.gap <= max_gap + 1e-12 and not is_constant(self.counts[1])
+        return self.after.gap <= max_gap + 1e-12 and not (is_constant(self.counts[1]) or self.after.is_nearly_constant)
 
     def floors_held(self, t: float) -> dict[str, bool]:
         """Whether these rows keep `t` of each score in `hold`, for every label."""

@@ -32,8 +32,10 @@ def count(shape: Sequence[int], groups: Tensor, labels: Tensor, decisions: Tenso
         label, decision = labels[rows, :, None], decisions[rows, :, None]
         places = ((views + groups[rows, None]) * classes + label) * choices + decision
         places.masked_fill_(label == UNLABELLED, cells)
-        shares = None if weights is None else weights[rows, None, None].expand_as(places).flatten()
-        table += torch.bincount(places.flatten(), shares, cells + 1)
+        if weights is None:
+            table += torch.bincount(places.flatten(), minlength=cells + 1)
+        else:  # A weighted bincount is refused on a GPU in deterministic mode.
+            table.index_add_(0, places.flatten(), weights[rows, None, None].expand_as(places).flatten())
     return table[:-1].view(*shape)
 
 

@@ -13,6 +13,7 @@ from lightning_neufair.inference.columns import MAX_GROUPS, read_group_indices, 
 from lightning_neufair.inference.tasks.base import IGNORE_INDEX, Task
 from lightning_neufair.inference.tasks.binary import BOTH_SPELLINGS, MultilabelTask
 from lightning_neufair.inference.tasks.choosing import SCORE_KINDS, TaskOptions
+from lightning_neufair.inference.tasks.regression import RegressionTask
 from lightning_neufair.metrics import definitions
 from lightning_neufair.metrics.counts import count
 from lightning_neufair.metrics.criteria import DEFAULT_METRIC, Criteria
@@ -108,10 +109,10 @@ class FairnessGap(Metric):
         if self.spellings.all():
             raise InputError(BOTH_SPELLINGS)
         counts = self.counts.cpu() + self.weighted.cpu().double()
-        if len(getattr(self, "rows", ())):
+        if isinstance(self.task, RegressionTask) and len(self.rows):
             rows = dim_zero_cat(self.rows).cpu()
-            if len(rows[:, 1].unique()) > 1:
-                task = self.task.fitted(rows[:, 1].numpy())
+            if len(rows[rows[:, 2] > 0, 1].unique()) > 1:
+                task = self.task.fitted(rows[:, 1], rows[:, 2])
                 counts = self._count(task, rows[:, :1], rows[:, 1:2], rows[:, 3:].long(), rows[:, 2].double())
         gap = float(widest(self.criteria.values(counts.numpy()))) if counts.numel() else math.nan
         return torch.tensor(gap, dtype=torch.float32, device=self.counts.device)
@@ -156,6 +157,8 @@ class FairnessGap(Metric):
             for width in [each.numel() // rows if rows else task.width]
         )
         target = task.targets(target[:, : task.outputs or 1], rows)
+        if task.kind == "decisions":  # An ignored row's may be anything.
+            preds = preds.masked_fill(task.labels(target) < 0, 0)
         numbers = [named[name].reshape(-1).long() for name in self.sizes]
         if self.validate_args:
             counted = slice(None) if task.name == "regression" else (task.labels(target) >= 0).any(dim=1)

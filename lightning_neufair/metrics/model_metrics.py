@@ -13,6 +13,8 @@ from lightning_neufair.metrics.definitions import METRICS, Pairs
 from lightning_neufair.metrics.rates import FEWEST_ROWS, Rates
 from lightning_neufair.metrics.scores import ScoreQuality, defined_mean
 
+NEARLY_CONSTANT = 0.01  # The share of the rarer decision.
+
 
 @dataclass(frozen=True)
 class GroupRates:
@@ -64,6 +66,11 @@ class Metrics:
         if score in SCORES:
             return scores_by_output(self.counts.sums, score)
         return np.array((score == "auc" and self.quality.aucs) or [getattr(self.quality, score)])
+
+    @property
+    def is_nearly_constant(self) -> bool:
+        """Whether it gives one decision to nearly all, and shows no skill. It then has no gap to speak of."""
+        return min(self.selection_rate, 1 - self.selection_rate) < NEARLY_CONSTANT and self.balanced_accuracy < 0.55
 
     @property
     def attribute_gaps(self) -> dict[str | None, float]:

@@ -57,7 +57,7 @@ def audit(
     """
     check_choice("scores", scores, (*SCORE_KINDS, "decisions", "raw"))
     check_aligned((outputs, labels, groups, weights))
-    values = numbers(outputs, "The outputs must be numbers. Convert decisions first, as in `decision == 'yes'`.")
+    values = numbers(outputs, "The outputs must be numbers. Use `decision == 'yes'`, or number the classes from 0.")
     if not values.ndim or not len(values):
         raise InputError("There are no outputs. Pass one for each row.")
     if task != "regression" and scores is None and bool((values == values.round()).all()):
@@ -97,6 +97,8 @@ def _reading(
             "These outputs are read as decisions, which need no threshold. If they are scores, pass scores='raw' or "
             "scores='probabilities'."
         )
+    if isinstance(threshold, int | float) and not 0 < threshold < 1:
+        raise InputError(f"threshold={threshold:g} is not a probability. For a scorecard's points, pass scores='raw'.")
     options = TaskOptions(task, scores, Task.threshold if threshold is None else threshold, ignore_index)
     return options, values if scores == "decisions" or values.is_floating_point() else values.double()
 

@@ -78,6 +78,7 @@ def with_holdout(
                 after = before.rescored(scorer)
         finally:
             (mask.apply if was_applied else mask.undo)(model)
+    before.check_attributes(result.searched.axes)
     holdout = compare(before, after, criteria, result.baseline_cut, about.searched_counts, result.searched_hashes)
     criteria.rates(holdout.counts[0])  # Fails now if the metric has no code.
     return replace(result, holdout=holdout)

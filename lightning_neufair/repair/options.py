@@ -17,7 +17,7 @@ from lightning_neufair.metrics.criteria import DEFAULT_METRIC, Criteria
 from lightning_neufair.metrics.definitions import Metric
 from lightning_neufair.search.base import Search
 from lightning_neufair.search.gradient.dropping import GuidedAnnealing
-from lightning_neufair.support.checks import check_choice, check_number, suggest
+from lightning_neufair.support.checks import check_choice, check_number, listing, suggest
 from lightning_neufair.support.errors import InputError, InputTypeError
 from lightning_neufair.support.pickling import picklable
 
@@ -52,7 +52,9 @@ class RepairOptions:
         if (self.step and self.group_column is not None) or (self.weight_column and self.group_column is None):
             raise InputError("Pass either step=, or group_column= with any weight_column=, which stand for a step.")
         if self.search is not None and not isinstance(self.search, Search):
-            raise InputTypeError(f"search must be a search object, such as SimulatedAnnealing(), not {self.search!r}.")
+            raise InputTypeError(
+                f"search must be a search object, such as WeightTuning() or SimulatedAnnealing(), not {self.search!r}."
+            )
         check_number("memory_gb", self.memory_gb, 0)
         check_number("seed", self.seed, 0, 2**63 - 1, whole=True)
         self.target_gap, self.max_gap = checked_gap("target_gap", self.target_gap), checked_gap("max_gap", self.max_gap)
@@ -109,7 +111,10 @@ def checked_groups(groups: Any) -> Any:
 def _checked_values(groups: Any) -> list[Hashable]:
     keys = [] if isinstance(groups, str) or not hasattr(groups, "__iter__") else [group_key(each) for each in groups]
     if len(keys) < 2 or len(set(keys)) < len(keys):
-        raise InputError(f"groups must list two or more different group values to compare, not {groups!r}.")
+        raise InputError(
+            f"groups must list two or more different group values to compare, not {listing([groups])}. Each row's own "
+            "group comes from the batch."
+        )
     return keys
 
 

@@ -97,6 +97,7 @@ class Repair:
             self.holdout = None
             if holdout is not None:
                 self.holdout = ScoredRows.score(self.scorer, self._collect(holdout, "holdout"), options.groups, ranks)
+                self.holdout.check_attributes(self.rows.axes)
         self._preparation = time.perf_counter() - started
 
     def run(self, search: Search | None) -> RepairResult:

@@ -53,8 +53,9 @@ class ScoredRows:
             raise InputError(UNDECLARED_PROBABILITIES)
         task, amounts = scorer.task, None
         if isinstance(task, RegressionTask):
-            task = scorer.task = task.fitted(torch.cat(ranks.gather(given)).numpy())
-            amounts = task.margins(given)[:, 0].numpy()
+            shares = torch.ones(len(given)) if weights is None else weights
+            task = scorer.task = task.fitted(*(torch.cat(ranks.gather(each)) for each in (given, shares)))
+            amounts = task.margins(given)[:, 0].where(shares > 0, 0).numpy()
         # Every rank's distinct values, since what -1 means depends on whether any row has 0.
         task.labels(torch.cat(ranks.gather(given[:0] if amounts is not None else given.unique()[:, None])))
         labels = task.labels(given).numpy()
@@ -85,6 +86,14 @@ class ScoredRows:
         batches = zip(progress(self.batches, "Scoring", self.ranks, len(self.batches)), self.batch_sizes, strict=True)
         margins = [scorer.margins(batch).cpu() for batch, size in batches if size]
         return replace(self, margins=torch.cat([self.margins[:0], *margins]))
+
+    def check_attributes(self, searched: Axes) -> None:
+        """Held-out figures that lack an attribute would flatter the repair."""
+        if set(self.axes.by_attribute) != set(searched.by_attribute):
+            raise InputError(
+                f"The searched rows have the attributes {listing(searched.by_attribute)}, and the held-out rows "
+                f"{listing(self.axes.by_attribute)}. Return the same ones for both."
+            )
 
     def check_groups(self) -> None:
         for index, (name, groups) in enumerate(self.axes.by_attribute.items()):

@@ -15,7 +15,7 @@ from lightning_neufair.report.formats import TITLES, decimal, decision_rule, poi
 from lightning_neufair.report.saving import Reportable
 from lightning_neufair.report.tables import figure_row, shown_scores
 
-BACKWARD_AUC = 0.45
+BACKWARD = 0.45  # An AUC or a balanced accuracy that only a mix-up explains.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,11 +79,13 @@ class AuditResult(Reportable):
 
     @property
     def cautions(self) -> list[str]:
+        name = "auc" if self.metrics.auc >= 0 else "balanced_accuracy"
         backward = (
-            f"The scores rank the outcomes backward, with an AUC of {decimal(self.metrics.auc)}. A high score must "
-            "mean label 1, the positive value: check which value that is."
+            f"The outputs run against the outcomes: {TITLES[name]} is {decimal(getattr(self.metrics, name))}. The "
+            "groups' shares may then be the wrong way round. A high score, or the selected decision, must predict "
+            "label 1: if it means repaying, the positive value is the one for repaid."
         )
-        found = [backward] * (self.metrics.auc < BACKWARD_AUC)
+        found = [backward] * (self.rows.criteria.task == "binary" and getattr(self.metrics, name) < BACKWARD)
         return [*found, *self.notes, *lack_of_skill(self.rows), *small_cells(self.rows)]
 
     def __repr__(self) -> str:

@@ -15,7 +15,6 @@ SMALL_CELL = 100
 NAMED_GROUPS = 5
 NOTABLE_LOSS = 0.04
 FLOOR_SLACK = 0.01  # The held-out rows' own noise often takes a score this far below its floor.
-NEARLY_CONSTANT = 0.01  # The share of the rarer decision below which a model without skill is called that.
 
 
 def cautions(result: RepairRecord) -> list[str]:
@@ -31,8 +30,8 @@ def harms(result: RepairRecord) -> list[str]:
     """What the held-out rows hold against a repair: a wider gap, or a floor that is clearly missed."""
     if not (result.repaired and (rows := result.holdout) and rows.held_out):
         return []
-    wider = f"The gap on these rows rose from {points(rows.before.gap)} to {points(rows.after.gap)} points."
-    return [wider] * (rows.after.gap > rows.before.gap) + _missed_floors(rows, result.setup.t)
+    wider = f"The gap rose from {points(rows.before.gap)} to {points(rows.after.gap)} points."
+    return [wider] * (rows.after.gap > rows.before.gap) + _missed_floors(rows, result.setup.t, "Those")
 
 
 def pooling(result: RepairRecord) -> list[str]:
@@ -60,14 +59,14 @@ def _target(result: RepairRecord) -> list[str]:
 def lack_of_skill(rows: Comparison) -> list[str]:
     rarer, skill = min(rows.before.selection_rate, 1 - rows.before.selection_rate), rows.before.balanced_accuracy
     sentence = (
-        f"The original model is nearly constant: it gives one decision to {points(1 - rarer)}% of rows, and its "
-        f"balanced accuracy is {decimal(skill)}. A small gap says little about such a model."
+        f"The {'original ' * rows.repaired}model is nearly constant: it gives one decision to {points(1 - rarer)}% of "
+        f"rows, and its balanced accuracy is {decimal(skill)}. A small gap says little about such a model."
     )
-    return [sentence] if 0 < rarer < NEARLY_CONSTANT and skill < 0.55 else []
+    return [sentence] if rarer and rows.before.is_nearly_constant else []
 
 
 @np.errstate(invalid="ignore", divide="ignore")
-def _missed_floors(rows: Comparison, t: float) -> list[str]:
+def _missed_floors(rows: Comparison, t: float, which: str = "These") -> list[str]:
     kept = []
     for name in (name for name, held in rows.floors_held(max(t - FLOOR_SLACK, 1e-9)).items() if not held):
         shares = rows.after.by_output(name) / rows.before.by_output(name)
@@ -76,7 +75,7 @@ def _missed_floors(rows: Comparison, t: float) -> list[str]:
             f"{shares[worst]:.1%} of their original {TITLES[name]}" + f" for output {worst}" * (len(shares) > 1)
         )
     advice = f"where the searched rows are held to t={t:g}. A higher t leaves more room."
-    return [f"These rows have {in_words(kept)}, {advice}"] if kept else []
+    return [f"{which} rows have {in_words(kept)}, {advice}"] if kept else []
 
 
 def _losses(rows: Comparison) -> list[str]:

@@ -84,7 +84,7 @@ def widest_table(rows: Comparison, most: int) -> Table:
         return []
     spreads, names = (before.spreads, after.spreads), {place: group for group, place in rows.axes.places.items()}
     orders = [np.argsort(-np.nan_to_num(each, nan=-1), axis=None, kind="stable") for each in spreads]
-    table = [["Rate", "Highest", "Lowest", "Gap, points"]]
+    table = [["Rate", *(end + " before" * rows.repaired for end in ("Highest", "Lowest")), "Gap, points"]]
     for index in dict.fromkeys([orders[0][0], orders[1][0], *orders[0][: most - 1]]):
         output, attribute, rate = place = np.unravel_index(index, spreads[0].shape)
         if before.judged[place].any():

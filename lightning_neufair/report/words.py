@@ -77,7 +77,9 @@ def gate(rows: Comparison | None, max_gap: float | None) -> str:
             not rows.after.compared[rows.criteria.metric.name].judged.all()
         )
         return f"Passed: the gap of {100 * rows.after.gap:.2f} is within the {limit}{doubt}.{few}"
-    if not rows.after.gap > max_gap:
+    if rows.after.gap <= max_gap:
+        return f"Not passed: a model that decides the same for nearly everyone does not meet the {limit}."
+    if math.isnan(rows.after.gap):
         return f"Not passed: these rows give no gap that can be held to the {limit}."
     return f"Not passed: the gap of {100 * rows.after.gap:.2f} is over the {limit}."
 

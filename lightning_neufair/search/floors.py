@@ -63,6 +63,8 @@ class Floors:
     def __init__(self, problem: Problem, original: Statistics, size: float) -> None:
         self.size, self.by_class = size, problem.evaluator.task.classes > 2
         tables = [each[0].numpy(force=True) for each in expected_and_actual(original["smoothed"], original["actual"])]
+        # A soft decision is never quite absent, and a floor on that trace of one would be arbitrarily steep.
+        tables[0] = tables[0] * (pooled(tables[1]).sum(axis=-2) > 0)[:, None, None, None]
         by_labels = [constraints_for(tables[0], problem.criteria.hold, problem.t, True), list(problem.constraints)]
         held = problem.score_constraint
         self.names = list(dict.fromkeys(each.score for each in [*by_labels[0], *filter(None, [held])]))
@@ -74,6 +76,7 @@ class Floors:
         for is_actual, constraints in enumerate(by_labels):
             for each in constraints:
                 margin = MARGIN / (2 if each.score == "mse" else 1)  # Which no soft decision stands in for.
+                each = each._replace(unit=np.where(each.unit > (each.score != "mse") * 1e-9, each.unit, np.nan))
                 unit = np.nan_to_num(each.unit, nan=np.inf)
                 effects = self._effects(each.score, tables[1]) / unit[:, None] * (not is_actual)
                 for sign, bound in ((-1, each.low), (1, each.high)):
@@ -108,6 +111,8 @@ class Floors:
         totals = class_totals(
             confusion * (confusion.detach().sum(dim=-1, keepdim=True) > 1e-3) + 1e-9 * (not self.by_class)
         )
+        if self.by_class:  # Nor must a class that no row has, or is given, count in a macro mean.
+            totals = *totals[:2], totals[2] * ((totals[1] > 0) | (totals[2].detach() > 0.5))
         values = [score(name, *totals) for name in self.names if name in SCORES]
         if "histogram" in sums:
             values.append(self._auc(sums["histogram"])[:, None].expand(-1, 2, -1))
@@ -127,6 +132,7 @@ class Floors:
             confusion = torch.from_numpy(pooled(counts) + 1e-9).double().requires_grad_()
             value = score(name if name in SCORES else "balanced_accuracy", *class_totals(confusion))  # Also an AUC.
             (slopes,) = torch.autograd.grad(value.sum(), confusion)
+        slopes = slopes * (confusion.sum(dim=-2, keepdim=True) > 1e-3)
         right = slopes.diagonal(0, -2, -1)
         # A label that no row has is never changed.
         return ((right - (slopes.sum(dim=-1) - right) / (slopes.shape[-1] - 1)) * (confusion.sum(dim=-1) > 1e-3)).numpy(

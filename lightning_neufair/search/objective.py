@@ -27,7 +27,7 @@ NORM = 4  # The order of the norm that stands in for the largest difference betw
 ANCHOR = 0.028  # Its weight, against the gap as a fraction.
 ANCHOR_DISTANCE = 0.12  # The weight has doubled at this distance, so that a large gap cannot buy a ruined ranking.
 CLASSES_ANCHOR = 3  # A factor on that weight. Several classes hold more information, and have more close calls.
-CHANGE_PRICE = 2.0  # There, the share of decisions changed has a price too, as a multiple of the weight.
+CHANGE_PRICE = 1.5  # There, the share of decisions changed has a price too, as a multiple of the weight.
 ANCHOR_LOSS = 0.02  # A `t` that allows a larger loss than this weakens the anchor in proportion.
 Penalty = Callable[[Tensor], Tensor]  # Of each violation.
 

@@ -167,3 +167,24 @@ def test_other_tasks_with_weights_and_separate_attributes(command, task):
     assert report()["gap"] == pytest.approx(found["after"]["gap"], abs=0.03 * (task == "regression") + 1e-9)
     assert "test rows alone" in " ".join(command("predict", "run=run", "input=loans.csv", "output=out.csv").split())
     command("train", *options, "dataset.protected=sex", "regularizer=moments", "search=none")
+
+
+def test_misreadings_are_pointed_out_or_fail_the_gate(command, scored):
+    assert "run against the outcomes" in command(*AUDIT, "decision=given", "selected=Deny")
+    with pytest.raises(SystemExit):  # Points, with a threshold that nearly all are over.
+        command(*AUDIT, "score=points", f"threshold={scored.points.quantile(0.002)}", "max_gap=0.5")
+    assert report()["passed"] is False and "points and not probabilities" in str(report()["cautions"])
+    given = scored.given.where(scored.AGEP > 25, "Refer").where((scored.SEX == 1) | (scored.AGEP < 50))
+    scored.assign(given=given).to_csv("scored.csv", index=False)
+    command(
+        "audit",
+        "input=scored.csv",
+        "decision=given",
+        "selected=approve",
+        "favorable=approve",
+        "protected=SEX",
+        "output=audit.json",
+    )
+    rates = (given.dropna() == "Approve").groupby(scored.SEX).mean()
+    assert report()["impact_ratio"] == pytest.approx(rates.min() / rates.max())
+    assert "of 2 and 0% of 1" in str(report()["cautions"])

@@ -209,3 +209,27 @@ def test_the_squared_errors_interval_covers_the_truth():
     rng = np.random.default_rng(0)
     found = [mean_interval(rng.normal(size=200) ** 2, rng.uniform(0.1, 2, 200)) for _ in range(1000)]
     assert np.mean([low <= 1 <= high for low, high in found]) >= 0.93
+
+
+def test_a_regressions_cuts_follow_the_weights_and_keep_large_whole_numbers():
+    predicted, targets, groups, _ = random_rows(7, 1, False)
+    predicted, targets, weights = 100 * predicted[:, 0], (100 * targets[:, 0]).astype(int), np.arange(ROWS) % 4
+    expected = nf.audit(*(each.repeat(weights) for each in (predicted, targets, groups)), task="regression").metrics
+    targets = np.where(weights > 0, targets + 1_700_000_000, 10**15)
+    found = nf.audit(
+        predicted + 1.7e9, targets, groups, weights=weights, task="regression", metric="demographic_parity"
+    )
+    assert (found.gap, found.metrics.mse) == pytest.approx(
+        (expected.gaps["demographic_parity"], expected.mse), rel=1e-4
+    )
+    with pytest.raises(ValueError, match="weight of 0"):
+        nf.audit(predicted, targets, groups, task="regression", ignore_index=-1)
+
+
+def test_multiclass_decisions_may_be_one_hot_or_ignored():
+    logits, noisy, groups, _ = random_rows(8, 3, False)
+    labels, decided = noisy.argmax(axis=1), logits.argmax(axis=1)
+    expected = nf.audit(decided, labels, groups).gap
+    assert nf.audit(np.eye(3)[decided], labels, groups, task="multiclass").gap == expected
+    columns = (torch.tensor(np.append(each, fill)) for each, fill in ((decided, -100), (labels, -100), (groups, 0)))
+    assert nf.FairnessGap(num_groups=3, num_classes=3)(*columns) == pytest.approx(expected)

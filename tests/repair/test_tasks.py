@@ -196,3 +196,32 @@ def test_a_two_class_model_is_binary():
         train(mlp(8, outputs=2)), [population(500, 1)], task="multiclass", search=nf.SingleNeuron()
     )
     assert result.to_dict()["task"] == "binary"
+
+
+def test_a_holdout_must_have_every_attribute():
+    x, y, group = population(500, 1)
+    with pytest.raises(ValueError, match="same ones for both"):
+        nf.repair_model(
+            biased_model(), [(x, y, {"sex": group, "old": x[:, 3] > 0})], holdout=[(x, y, {"old": x[:, 3] > 0})]
+        )
+
+
+@pytest.mark.parametrize(
+    ("task", "bias"), [("multilabel", -5.0), ("multilabel", -3.0), ("multiclass", -20.0), ("multiclass", -3.0)]
+)
+def test_an_output_that_is_never_given_does_not_block_the_repair(task, bias):
+    model, (x, y, group) = model_for(task), people(task, 3000, 1)
+    last = model[-1]
+    last.weight = nn.Parameter(torch.cat([last.weight, 0.3 * last.weight[:1]]))
+    last.bias = nn.Parameter(torch.cat([last.bias, torch.tensor([bias])]))
+    y = torch.cat([y, (torch.arange(3000) % 30 == 0)[:, None]], 1) if task == "multilabel" else y
+    result = nf.repair_model(model, [(x, y, group)], search=nf.Rescaling(steps=64))
+    assert result.after.gap < 0.7 * result.before.gap
+
+
+def test_a_squeezed_last_row_of_several_labels():
+    data = batches(people("multilabel", 501, 1), 250)
+    result = nf.repair_model(
+        model_for("multilabel"), data, lambda model, batch: (model(batch[0]).squeeze(), *batch[1:]), nf.SingleNeuron()
+    )
+    assert result.searched.rows == 501

@@ -7,7 +7,7 @@ and shift. Methods that take margins allow further axes in front, for several ca
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -63,16 +63,14 @@ class Task(ABC):
     def labels(self, targets: Tensor) -> Tensor:
         """The class of each row in each output, from all the rows' targets."""
 
-    def fitted(self, targets: np.ndarray) -> Self:
-        """The task with whatever it takes from the searched rows' targets."""
-        return self
-
     def checked_margins(self, scores: Tensor) -> Tensor:
         if self.kind != "decisions" and not scores.is_floating_point():
             raise InputTypeError(f"The scores are {scores.dtype}. Return the model's logits, not its decisions.")
         margins = self.margins(scores)
         if scores.isnan().any():
-            raise InputError("Some scores are NaN. Look for missing values in the inputs, or diverged weights.")
+            raise InputError(
+                "Some scores are NaN. Leave those rows out, or look for missing inputs or diverged weights."
+            )
         if self.kind == "probabilities" and not in_unit_interval(scores):
             raise InputError("scores='probabilities', but some scores lie outside 0 to 1. Pass scores='logits'.")
         return margins

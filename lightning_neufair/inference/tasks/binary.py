@@ -41,7 +41,8 @@ class MultilabelTask(Task):
     def checked_margins(self, scores: Tensor) -> Tensor:
         if self.kind == "decisions" and ((scores != 0) & (widened(scores).abs() != 1)).any():
             raise InputError(
-                "Decisions must be 0 or 1. To pass scores, declare them with scores='logits' or scores='probabilities'."
+                "Decisions must be 0 or 1. To pass scores, declare them with scores='logits' or "
+                "scores='probabilities'; in an audit, a scorecard's points are scores='raw'."
             )
         return super().checked_margins(scores)
 

@@ -32,6 +32,10 @@ class TaskOptions:
             check_number("ignore_index", self.ignore_index, -(2**31), 2**31 - 1, whole=True)
         if self.name == "regression" and (self.kind == "probabilities" or self.threshold != Task.threshold):
             raise InputError("A regression has no probabilities and no threshold. Leave out scores= and threshold=.")
+        if self.name == "regression" and self.ignore_index not in (None, IGNORE_INDEX):
+            raise InputError(
+                "Any number can be a regression's target. Give missing ones a weight of 0, not ignore_index."
+            )
 
     def for_batch(self, scores: Tensor, labels: Any) -> Task:
         if scores.ndim > 2:

@@ -31,7 +31,7 @@ class MulticlassTask(Task):
         return 1
 
     def margins(self, scores: Tensor) -> Tensor:
-        if self.kind == "decisions":
+        if self.kind == "decisions" and scores.shape[1:] != (self.width,):
             return one_hot(self._class_numbers(scores.reshape(-1), "Decisions").long(), self.width).float()
         if scores.ndim != 2 or scores.shape[1] != self.width:
             raise InputError(f"The scores have shape {list(scores.shape)}. Return them shaped [N, {self.width}].")

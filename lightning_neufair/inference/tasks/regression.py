@@ -32,16 +32,20 @@ class RegressionTask(Task):
     def cut(self) -> float:
         return self.centre / self.scale
 
-    def fitted(self, targets: np.ndarray) -> Self:
+    def fitted(self, targets: Tensor, weights: Tensor) -> Self:
+        """The task with its cuts and its scale from these rows, unless it has them."""
         if self.cuts:
             return self
-        values = np.unique(targets := targets.astype(np.float64))
+        amounts, shares = (each.flatten()[weights.flatten() > 0].double().numpy() for each in (targets, weights))
+        values = np.unique(amounts)
         if len(values) < 2:
-            raise InputError("Every row has the same target. Pass rows whose targets differ.")
+            raise InputError("Every row that has weight has the same target. Pass rows whose targets differ.")
         # Half way to the next value, so that where a target has few values, no prediction sits on a cut.
-        places = np.searchsorted(values, np.quantile(targets, QUANTILES, method="lower")).clip(max=len(values) - 2)
-        cuts = tuple(np.unique((values[places] + values[places + 1]) / 2).tolist())
-        return replace(self, cuts=cuts, centre=float(targets.mean()), scale=float(targets.std()))
+        quantiles = np.quantile(amounts, QUANTILES + 1e-12, method="inverted_cdf", weights=shares)
+        places = np.searchsorted(values, quantiles).clip(max=len(values) - 2)
+        cuts, centre = np.unique((values[places] + values[places + 1]) / 2), np.average(amounts, weights=shares)
+        scale = np.sqrt(np.average(np.square(amounts - centre), weights=shares))
+        return replace(self, cuts=tuple(cuts.tolist()), centre=float(centre), scale=float(scale))
 
     def margins(self, scores: Tensor) -> Tensor:
         if scores.ndim > 2 or (scores.ndim == 2 and scores.shape[1] != 1):
@@ -59,7 +63,7 @@ class RegressionTask(Task):
             )
         if not values.isfinite().all():
             raise InputError("Some targets are missing or infinite. Leave those rows out in the step.")
-        return widened(values).reshape(rows, 1)
+        return (values if values.is_floating_point() else values.double()).reshape(rows, 1)
 
     def labels(self, targets: Tensor) -> Tensor:
         return self.decisions(self.margins(targets)).to(torch.int16)

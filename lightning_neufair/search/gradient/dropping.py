@@ -30,6 +30,7 @@ MASKS_PER_ROUND = 12
 REACH, SHIFT_STEP = 0.4, 0.08
 SHIFTS = np.linspace(-1.5, 1.5, 25)  # In steps.
 MOST_VALUES = 2**22  # In the margins, or the tables, of the masks that are scored together.
+RETURNS = 3  # Rounds that may go to bringing a mask back within the bounds.
 PATIENCE = 4  # Rounds without a move, after which the annealing stops.
 LEAST_FALL = 1e-4
 TEMPERATURE = 0.002  # The rise in the loss that the first round accepts.
@@ -57,10 +58,18 @@ class GuidedAnnealing(GradientSearch):
         start = original = Edit(problem.evaluator.unmasked().float())
         if steps >= FEWEST_STEPS_TO_RELAX:
             start = _relax_and_round(state, round(RELAXED_SHARE * steps))
+        last_step = steps - round(RESERVE * steps)
         if _dropped(start) in allowed:
-            _anneal(state, start, allowed, steps - state.result.steps - round(RESERVE * steps))
-        if not state.result.candidates:
+            start = _anneal(state, start, allowed, last_step - state.result.steps)
             # A penalty lets a large gap pull the search just past a bound, where no mask is an answer.
+            for _ in range(RETURNS):
+                if not state.is_past_a_bound():
+                    break
+                state.objective.floors.tighten(state.statistics, state.objective.original)
+                start = _anneal(
+                    state, start, allowed, min(MASKS_PER_ROUND, steps - state.result.steps - MASKS_PER_ROUND), False
+                )
+        elif not state.result.candidates:
             state.objective.floors.tighten(state.statistics, state.objective.original)
         # Going on from the best answer, or else from the original model, is slower but stays within the constraints.
         _anneal(state, [original, *state.result.candidates][-1], allowed, steps - state.result.steps, hot=False)
@@ -85,7 +94,7 @@ def _relax_and_round(state: SearchState, steps: int) -> Edit:
     return edit._replace(scales=edit.scales.round().cpu())
 
 
-def _anneal(state: SearchState, current: Edit, allowed: range, steps: int, hot: bool = True) -> None:
+def _anneal(state: SearchState, current: Edit, allowed: range, steps: int, hot: bool = True) -> Edit:
     """Threshold accepting: annealing without chance, so that the same people change whatever the seed.
 
     As it cools, it accepts smaller rises in the loss, and its penalty on violations stiffens.
@@ -107,7 +116,7 @@ def _anneal(state: SearchState, current: Edit, allowed: range, steps: int, hot: 
             model = QuadraticModel(state, current, state.stiffness * SOFTEST)
             queue = untried(chain(model.proposals(allowed), model.neighbours(allowed)))
         if not (masks := list(islice(queue, min(MASKS_PER_ROUND, last_step - result.steps)))):
-            return
+            break
         result.steps += len(masks)
         edits, losses = _evaluate(state, model, np.stack([model.origin, *masks]), stiffness)
         stay = state.loss(stiffness) if _dropped(current) in allowed else math.inf
@@ -115,11 +124,12 @@ def _anneal(state: SearchState, current: Edit, allowed: range, steps: int, hot: 
         if losses[best] >= stay + TEMPERATURE * heat:
             if losses[0] > stay - LEAST_FALL:
                 if (idle := idle + 1) == PATIENCE:
-                    return
+                    break
                 continue
             best = 0  # The same mask, with a better shift.
         current, model, idle = edits[best], None, 0
         state.examine(current, allowed=0 < _dropped(current) in allowed)
+    return current
 
 
 def _evaluate(

@@ -54,6 +54,10 @@ class SearchState:
                 self._best_loss = loss
                 self.result.add(edit, self.problem.gap_of(counts))
 
+    def is_past_a_bound(self) -> bool:
+        """Whether the edit that was last examined would have been the best answer, had it met the constraints."""
+        return self.loss(self.stiffness) < self._best_loss
+
     def loss(self, stiffness: float) -> float:
         """Of the edit that was last examined."""
         return float(self.objective.loss(self.statistics, quadratic_penalty(stiffness)))
