@@ -1,4 +1,4 @@
-"""The cost and the effect of a repair on pretrained models, with a planted bias. Needs `transformers` and `timm`."""
+"""The cost and the effect of a repair on pretrained models, with a planted bias."""
 
 import argparse
 import random
@@ -7,6 +7,7 @@ import time
 import numpy as np
 import torch
 from torch import nn
+from transformers import AutoModelForImageClassification, AutoModelForSequenceClassification, AutoTokenizer
 
 import lightning_neufair as nf
 
@@ -31,14 +32,11 @@ def pictures(rows, seed, skew, size=96):
 
 
 def resnet():
-    import timm
-
-    model = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True, num_classes=1).eval()
+    head = {"num_labels": 1, "ignore_mismatched_sizes": True}
+    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-18", **head).eval()
     with torch.no_grad():
-        parts = [
-            (model.forward_head(model.forward_features(x), pre_logits=True), y) for x, y, _ in pictures(1500, 0, 0.6)
-        ]
-    train_head(model.fc, *map(torch.cat, zip(*parts, strict=True)), lr=0.01)
+        parts = [(model.resnet(x).pooler_output, y) for x, y, _ in pictures(1500, 0, 0.6)]
+    train_head(model.classifier, *map(torch.cat, zip(*parts, strict=True)), lr=0.01)
     return model, list(pictures(ROWS, 1, 0)), list(pictures(ROWS, 2, 0)), None
 
 
@@ -66,8 +64,6 @@ def reviews(tokenizer, rows, seed, skew):
 
 
 def distilbert():
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     tokenizer, model = (
         AutoTokenizer.from_pretrained(name),

@@ -87,14 +87,18 @@ class Replay:
             return None
         rows = len(scores) if scores.ndim else 1
         calls = [_with_row_count(call, rows) for call in trace.leading_to(slot)]
+        used = {each for call in calls for each in call.inputs}
+        sources = {each: tensor for each, tensor in trace.sources.items() if each in used}
+        for each, tensor in list(sources.items()):
+            if tensor.ndim == 3 and tensor.shape[0] != rows == tensor.shape[1]:  # torch's attention has tokens first.
+                sources[~each] = sources.pop(each).transpose(0, 1).contiguous()
+                calls.insert(0, Call("transpose", torch.transpose, (Slot(~each), 0, 1), {}, [~each], [each]))
         index_of = {id(module.weight): index for index, module in enumerate(modules)}
         masked_layers = {
             position: index_of[id(weight)]
             for position, call in enumerate(calls)
             if call.name in LAYER_CALLS and id(weight := trace.weights.get(call.inputs[1])) in index_of
         }
-        used = {each for call in calls for each in call.inputs}
-        sources = {each: tensor for each, tensor in trace.sources.items() if each in used}
         by_row = {each: tensor for each, tensor in sources.items() if tensor.shape[:1] == (rows,)}
         fixed = {each: tensor for each, tensor in (trace.weights | sources).items() if each not in by_row}
         return cls(calls, masked_layers, fixed, by_row, slot, scorer, rows, trace.half_precision)

@@ -128,7 +128,7 @@ class Structure:
         picks = [place for place, call in enumerate(calls) if call.picked_token is not None]
         tokens, split = 1, 0
         if len(picks) == 1 and len(shapes[start.inputs[0]]) == 3 and not any(call.name in MIXING for call in calls):
-            tokens, split = shapes[start.inputs[0]][1], picks[0]
+            tokens, split = shapes[calls[picks[0]].inputs[0]][1], picks[0]
         before, after = self.cost_of(calls[:split]), self.cost_of(calls[split:])
         inputs = 2 * prod(shapes[start.inputs[0]])
         return ComputeCost(

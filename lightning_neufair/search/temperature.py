@@ -8,6 +8,7 @@ from lightning_neufair.search.base import Problem
 from lightning_neufair.search.rows import finite
 
 NEWTON_STEPS = 8
+MOST_VALUES = 2**21  # Margins that a temperature is fitted on.
 
 
 def with_temperature(problem: Problem, edit: Edit) -> Edit:
@@ -17,7 +18,8 @@ def with_temperature(problem: Problem, edit: Edit) -> Edit:
         return edit
     weights = torch.from_numpy(evaluator.targets.row_weights / problem.counts.sums.mean()).float().to(evaluator.device)
     margins, original = finite(evaluator.margins(edit)), finite(problem.margins).to(evaluator.device)
-    gains = fitted_gains(problem, margins, original, weights, NEWTON_STEPS)[0]
+    rows = slice(None, None, 1 + margins.numel() // MOST_VALUES)
+    gains = fitted_gains(problem, margins[rows], original[rows], weights[rows], NEWTON_STEPS)[0]
     # Rounded, so that the order of the sums, which differs with the batches and the ranks, leaves no trace.
     return edit._replace(gain=edit.gain * gains.new_tensor([float(f"{gain:.3g}") for gain in gains.tolist()]))
 

@@ -12,6 +12,7 @@ from torch import nn
 
 import lightning_neufair as nf
 
+from problems import problem_of
 from support import python
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 24}
@@ -165,3 +166,17 @@ def test_torchs_encoder_is_searched_as_it_is_deployed(norm, options):
     result.mask.undo(model)
     with result.mask.hooked(model):
         assert torch.allclose(model(**inputs(batch)).logits, expected, atol=1e-5)
+
+
+def test_only_the_token_that_the_head_reads_is_cached():
+    class FirstToken(Pooling):
+        def forward(self, x):
+            return self.out(self.encoder(self.embed(x))[:, 0])
+
+    batch = examples("text", 400, 0, 0)
+    evaluator = problem_of(
+        FirstToken(False), (batch["input_ids"], batch["labels"], batch["sex"]), 100, scores="logits"
+    ).evaluator
+    (chunk,) = evaluator.chunks
+    assert len(evaluator.layout.masked_layers) == 3
+    assert chunk.separable and {tensor.shape for tensor in chunk.by_row.values()} == {(400, 1, 16)}

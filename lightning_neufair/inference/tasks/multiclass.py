@@ -11,6 +11,8 @@ from lightning_neufair.inference.tasks.base import UNLABELLED, Task, numbers, wi
 from lightning_neufair.support.checks import listing
 from lightning_neufair.support.errors import InputError
 
+FEW_CLASSES = 16
+
 
 @dataclass(frozen=True)
 class MulticlassTask(Task):
@@ -84,6 +86,9 @@ class MulticlassTask(Task):
         return predictions.clamp(min=1e-9).log()
 
     def divergence(self, original: Tensor, margins: Tensor) -> Tensor:
+        if self.width > FEW_CLASSES:
+            logs = original.log_softmax(dim=-1)
+            return (logs.exp() * (logs - margins.log_softmax(dim=-1))).sum(dim=-1)
         moved = (self.predictions(original) * (original - margins)).sum(dim=-1)
         return moved + margins.logsumexp(dim=-1) - original.logsumexp(dim=-1)
 
@@ -105,5 +110,7 @@ class MulticlassTask(Task):
 
 def _softmax(logits: Tensor) -> Tensor:
     """torch's own is several times slower over a short last axis. The floor avoids denormal numbers, which are too."""
+    if logits.shape[-1] > FEW_CLASSES:
+        return logits.softmax(dim=-1)
     powers = (logits - logits.detach().amax(dim=-1, keepdim=True)).clamp(min=-25).exp()
     return powers / powers.sum(dim=-1, keepdim=True)

@@ -14,6 +14,7 @@ SAMPLE_ROWS, FEWEST_ROWS = (4_000, 10_000), 1_000
 # this many multiply-adds, about two seconds' worth.
 PASSES, LEAST_WORK = 1.2, 1.6e11
 PASSES_A_STEP, FULL_PASSES_A_STEP = 2.5, 1 / 8  # Over the sample, and over all rows.
+OUTPUT_WORK = 400  # The objective's cost for each further score of a row.
 CALL_WORK = 1e6  # Python's cost for one torch call.
 
 
@@ -37,8 +38,9 @@ def budget_for(evaluator: Evaluator, steps: int | None) -> Budget:
         for chunk in evaluator.chunks
     )
     rows, work = map(sum, zip(*ranks.gather((evaluator.rows, work)), strict=True))
-    allowed = max(PASSES * rows * layout.whole_cost.work, LEAST_WORK) / (work / rows)  # In rows.
-    sample = min(max(SAMPLE_WORK / layout.cost.multiply_adds, SAMPLE_ROWS[0]), SAMPLE_ROWS[1], rows)
+    scoring = OUTPUT_WORK * (evaluator.task.width - 1)
+    allowed = max(PASSES * rows * layout.whole_cost.work, LEAST_WORK) / (work / rows + scoring)  # In rows.
+    sample = min(max(SAMPLE_WORK / (layout.cost.multiply_adds + scoring), SAMPLE_ROWS[0]), SAMPLE_ROWS[1], rows)
     wanted = steps or STEPS * (fineness(evaluator))
     # A shortfall is shared between the steps and the rows.
     share = min(1, allowed / (wanted * (PASSES_A_STEP * sample + FULL_PASSES_A_STEP * rows)))
