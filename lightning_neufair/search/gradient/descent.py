@@ -13,7 +13,7 @@ from lightning_neufair.search.gradient.budget import fineness
 from lightning_neufair.search.gradient.state import SearchState
 
 STEPS_PER_PASS = 16  # Between passes over all rows.
-PATIENCE = 3  # Passes without a better answer, after which the rate falls to zero within two more.
+PATIENCE = 5  # Passes without a better answer, after which the rate falls to zero within two more.
 RETREATS, RETREAT = 6, 0.3  # How often, and by what share of the way back.
 WARMUP_STEPS = 5
 CORRECTION_RATE = 0.01

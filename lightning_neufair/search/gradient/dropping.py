@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_neufair.masking.edit import Edit
 from lightning_neufair.search.base import Problem, SearchResult, bounds
 from lightning_neufair.search.gradient.base import GradientSearch
+from lightning_neufair.search.gradient.budget import fineness
 from lightning_neufair.search.gradient.descent import descend, unit_rates
 from lightning_neufair.search.gradient.proposals import QuadraticModel
 from lightning_neufair.search.gradient.state import SearchState
@@ -58,19 +59,17 @@ class GuidedAnnealing(GradientSearch):
         start = original = Edit(problem.evaluator.unmasked().float())
         if steps >= FEWEST_STEPS_TO_RELAX:
             start = _relax_and_round(state, round(RELAXED_SHARE * steps))
-        last_step = steps - round(RESERVE * steps)
+        floors, result = state.objective.floors, state.result
         if _dropped(start) in allowed:
-            start = _anneal(state, start, allowed, last_step - state.result.steps)
-            # A penalty lets a large gap pull the search just past a bound, where no mask is an answer.
-            for _ in range(RETURNS):
-                if not state.is_past_a_bound():
-                    break
-                state.objective.floors.tighten(state.statistics, state.objective.original)
-                start = _anneal(
-                    state, start, allowed, min(MASKS_PER_ROUND, steps - state.result.steps - MASKS_PER_ROUND), False
-                )
-        elif not state.result.candidates:
-            state.objective.floors.tighten(state.statistics, state.objective.original)
+            start = _anneal(state, start, allowed, steps - result.steps - round(RESERVE * steps))
+            # A penalty lets a large gap pull the search just past a bound, where no mask is an answer. A binary task
+            # does better by starting again, and the others have too far to go for that.
+            for _ in range(RETURNS * (fineness(problem.evaluator) > 1)):
+                if steps - result.steps >= 2 * MASKS_PER_ROUND and state.is_past_a_bound():
+                    floors.tighten(state.statistics, state.objective.original)
+                    start = _anneal(state, start, allowed, MASKS_PER_ROUND, hot=False)
+        if not result.candidates:
+            floors.tighten(state.statistics, state.objective.original)
         # Going on from the best answer, or else from the original model, is slower but stays within the constraints.
         _anneal(state, [original, *state.result.candidates][-1], allowed, steps - state.result.steps, hot=False)
         return state.result
