@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numba
 import numpy as np
@@ -26,14 +26,11 @@ WORK_FOR_A_THREAD = 1e7  # Multiply-adds in a pass over all rows.
 def fastest_counter(evaluator: Evaluator) -> Iterator[MaskCounter]:
     chain = dense_chain(evaluator) if evaluator.targets.is_plain else None
     if chain and 8 * evaluator.rows * sum(dense.weight.shape[1] for dense in chain) <= evaluator.memory:
-        with threadpool_limits(1, user_api="blas"):  # The kernels share out the rows themselves.
-            counter = IncrementalCounter(evaluator, chain)
-            threads = counter.threaded and numba.get_num_threads()
-            try:
-                yield counter
-            finally:
-                if threads:
-                    numba.set_num_threads(threads)
+        counter = IncrementalCounter(evaluator, chain)
+        with threadpool_limits(1, user_api="blas"), ExitStack() as restoring:  # The kernels share out the rows.
+            if counter.threaded:
+                restoring.callback(numba.set_num_threads, numba.get_num_threads())
+            yield counter
     else:
         yield MaskCounter(evaluator)
 

@@ -4,7 +4,8 @@ import time
 
 import numba
 
-TRIAL_CALLS, CALLS_BETWEEN_TRIALS = 100, 3000
+TRIAL_CALLS, CALLS_BETWEEN_TRIALS = 64, 4000
+CLEARLY_SLOWER = 1.5  # Calls differ in their work, so a small loss may be chance.
 
 
 class ThreadChoice:
@@ -12,15 +13,18 @@ class ThreadChoice:
 
     def __init__(self, threads: int) -> None:
         self.threads, self.calls = threads, 0
-        self.times: list[float] = []
+        self.started = self.deadline = 0.0
 
     def tick(self) -> None:
-        trial, is_within = divmod(self.calls % CALLS_BETWEEN_TRIALS, TRIAL_CALLS)
-        self.calls += 1
-        if is_within or trial > 2:
+        call, self.calls = self.calls % CALLS_BETWEEN_TRIALS, self.calls + 1
+        if call > 2 * TRIAL_CALLS:
             return
-        self.times = [*self.times[:trial], time.perf_counter()]
-        if trial < 2:
-            numba.set_num_threads((1, self.threads)[trial])
-        elif self.times[1] - self.times[0] < self.times[2] - self.times[1]:
+        now = time.perf_counter()
+        if call == 0:
+            self.started = now
+            numba.set_num_threads(1)
+        elif call == TRIAL_CALLS:
+            self.deadline = now + CLEARLY_SLOWER * (now - self.started)
+            numba.set_num_threads(self.threads)
+        elif call > TRIAL_CALLS and now > self.deadline:
             numba.set_num_threads(1)
