@@ -75,7 +75,7 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, need
     ]
     used = torch.ones(layers[output].weight.shape[1 - adapters[output].weight_axis] if usable else 0, dtype=torch.bool)
     if is_head and adapters[output].weight_axis == 1:
-        used = _used_outputs(scorer, batch, layers[output], adapters[output], scores)
+        used = _used_outputs(scorer, batch, layers[output], adapters[output], scores, used)
     if patterns is not None:
         named = {name for pattern in patterns for name in _matching(plain_name(pattern), verdicts, hidden)}
         chosen = [name for name in usable if name in named]
@@ -112,9 +112,10 @@ def find_layout(scorer: Scorer, batch: Any, patterns: Sequence[str] | None, need
     return Layout(masked_layers, ComputeCost(*(total / rows for total in heaviest)), whole, output, used)
 
 
-def _used_outputs(scorer: Scorer, batch: Any, layer: Any, adapter: LayerAdapter, scores: Tensor) -> Tensor:
-    """A step may pick some outputs of a wider layer. The scores' gradient tells which."""
-    every = torch.ones(layer.weight.shape[1 - adapter.weight_axis], dtype=torch.bool)
+def _used_outputs(
+    scorer: Scorer, batch: Any, layer: Any, adapter: LayerAdapter, scores: Tensor, every: Tensor
+) -> Tensor:
+    """A step may pick some outputs of a wider layer. The scores' gradient tells which, or else it is `every`."""
     if len(every) <= scorer.task.width or (len(every) == 2 and scores.shape[1:] == (2,)):
         return every
     leaves: list[Tensor] = []

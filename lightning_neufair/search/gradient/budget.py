@@ -9,7 +9,7 @@ STEPS, FEWEST_STEPS = 160, 40
 STEPS_FOR_SEVERAL = 2  # A task that is not binary has more rates to match, and needs finer steps.
 # The sample holds about this many multiply-adds, within these numbers of rows. A dear model gets fewer still.
 SAMPLE_WORK = 2e8
-SAMPLE_ROWS, FEWEST_ROWS = (4_000, 10_000), 1_000
+SAMPLE_ROWS, SMALLEST_SAMPLE = (4_000, 10_000), 1_000
 # A search may take this many plain passes over its rows, beside the three that score, cache and verify them; or else
 # this many multiply-adds, about two seconds' worth.
 PASSES, LEAST_WORK = 1.2, 1.6e11
@@ -41,9 +41,9 @@ def budget_for(evaluator: Evaluator, steps: int | None) -> Budget:
     scoring = OUTPUT_WORK * (evaluator.task.width - 1)
     allowed = max(PASSES * rows * layout.whole_cost.work, LEAST_WORK) / (work / rows + scoring)  # In rows.
     sample = min(max(SAMPLE_WORK / (layout.cost.multiply_adds + scoring), SAMPLE_ROWS[0]), SAMPLE_ROWS[1], rows)
-    wanted = steps or STEPS * (fineness(evaluator))
+    wanted = steps or STEPS * fineness(evaluator)
     # A shortfall is shared between the steps and the rows.
     share = min(1, allowed / (wanted * (PASSES_A_STEP * sample + FULL_PASSES_A_STEP * rows)))
-    sample = max(sample * share**0.5, min(sample, FEWEST_ROWS))
+    sample = max(sample * share**0.5, min(sample, SMALLEST_SAMPLE))
     affordable = int(allowed / (PASSES_A_STEP * sample + FULL_PASSES_A_STEP * rows))
     return Budget(steps or max(min(wanted, affordable), FEWEST_STEPS), sample)
